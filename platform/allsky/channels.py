@@ -1,0 +1,82 @@
+"""Channels as rows of data, and how one instrument's stand in for another's."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from allsky.errors import UserError, listing, unknown
+
+PERCENT, KELVIN = "%", "K"
+
+
+@dataclass(frozen=True)
+class Channel:
+    """One band of one instrument."""
+
+    name: str
+    unit: str
+    wavelength_um: float
+    low: float
+    high: float
+    """`low` and `high` map to 0 and 1 for NASA's weights, and in every loss and score."""
+    twin: str
+    """The other instrument's matched band."""
+
+    @property
+    def reflective(self) -> bool:
+        return self.unit == PERCENT
+
+
+# SatVision-TOA's bands in its order: MODIS band and µm, ABI channel and µm, unit, low, high.
+_MATCHED_BANDS = (
+    (1, 0.645, 2, 0.64, PERCENT, 0.0, 100.0),
+    (2, 0.858, 3, 0.865, PERCENT, 0.0, 100.0),
+    (3, 0.469, 1, 0.47, PERCENT, 0.0, 100.0),
+    (6, 1.64, 5, 1.61, PERCENT, 0.0, 100.0),
+    (7, 2.13, 6, 2.25, PERCENT, 0.0, 100.0),
+    (21, 3.96, 7, 3.9, KELVIN, 223.1222, 352.7182),
+    (26, 1.375, 4, 1.378, PERCENT, 0.0, 100.0),
+    (27, 6.715, 9, 6.95, KELVIN, 178.9174, 261.2920),
+    (28, 7.325, 10, 7.34, KELVIN, 204.3739, 282.5529),
+    (29, 8.55, 11, 8.5, KELVIN, 204.7677, 319.0373),
+    (30, 9.73, 12, 9.61, KELVIN, 194.8686, 295.0209),
+    (31, 11.03, 14, 11.2, KELVIN, 202.1759, 324.0677),
+    (32, 12.02, 15, 12.3, KELVIN, 201.3823, 321.5254),
+    (33, 13.335, 16, 13.3, KELVIN, 203.3537, 285.9848),
+)
+MODIS = tuple(f"modis_{band}" for band, *_ in _MATCHED_BANDS)
+ABI = tuple(f"abi_c{number:02d}" for _, _, number, *_ in _MATCHED_BANDS)
+CHANNELS = {
+    name: Channel(name, unit, wavelength_um, low, high, twin)
+    for modis, abi, (_, modis_um, _, abi_um, unit, low, high) in zip(
+        MODIS, ABI, _MATCHED_BANDS, strict=True
+    )
+    for name, wavelength_um, twin in ((modis, modis_um, abi), (abi, abi_um, modis))
+}
+
+
+def channel(name: str) -> Channel:
+    """The row for a channel's name."""
+    if name not in CHANNELS:
+        raise unknown("channel", name, CHANNELS)
+    return CHANNELS[name]
+
+
+def parse_names(words: Iterable[str] | str, known: Sequence[str]) -> frozenset[str]:
+    """Channel names as people type them: in any case, one by one or with commas."""
+    text = words if isinstance(words, str) else ",".join(words)
+    names = frozenset(name.strip().lower() for name in text.split(",") if name.strip())
+    for name in sorted(names - set(known)):
+        raise unknown("channel", name, known)
+    return names
+
+
+def locate(wanted: Sequence[str], available: Sequence[str], where: str) -> tuple[int, ...]:
+    """The place in `available` of each wanted channel, or of its twin."""
+    places = {channel(name).twin: place for place, name in enumerate(available)}
+    places |= {name: place for place, name in enumerate(available)}
+    if absent := [name for name in wanted if name not in places]:
+        raise UserError(
+            f"{where} lacks {listing(absent, most=14)}; it has {listing(available, most=14)}. "
+            "Use data that has these bands, or a model that does not need them."
+        )
+    return tuple(places[name] for name in wanted)

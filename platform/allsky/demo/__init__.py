@@ -1,0 +1,1 @@
+"""Synthetic input in the instruments' real formats."""

@@ -1,0 +1,82 @@
+"""A model on disk: `model.safetensors` and `card.json`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from allsky.errors import UserError, listing
+from allsky.files import require_absent, staged
+from allsky.models.card import CARD_FILE, ModelCard, read_card
+from allsky.models.svtoa import SatVision
+
+WEIGHTS_FILE = "model.safetensors"
+Model = SatVision
+
+
+def new_model(card: ModelCard) -> Model:
+    """The model that a card describes, with initial weights."""
+    return SatVision(card)
+
+
+def weightless_model(card: ModelCard) -> Model:
+    """The same with parameters on the meta device, which takes no time or memory."""
+    with torch.device("meta"):
+        return new_model(card)
+
+
+def model_with(card: ModelCard, weights: Mapping[str, Tensor], origin: object) -> Model:
+    """The model with exactly these weights."""
+    model = weightless_model(card)
+    require_same_tensors(weights, model.state_dict(), origin)
+    model.load_state_dict(weights, assign=True)
+    return model
+
+
+def require_same_tensors(
+    found: Mapping[str, Tensor], wanted: Mapping[str, Tensor], origin: object
+) -> None:
+    """Refuse weights with a tensor too few, one too many, or one of another shape."""
+    problems = []
+    if missing := [name for name in wanted if name not in found]:
+        problems.append(f"lacks {listing(missing)}")
+    if extra := [name for name in found if name not in wanted]:
+        problems.append(f"has unexpected tensors {listing(extra)}")
+    if misshapen := [
+        f"{name} {tuple(found[name].shape)} in place of {tuple(tensor.shape)}"
+        for name, tensor in wanted.items()
+        if name in found and found[name].shape != tensor.shape
+    ]:
+        problems.append(f"has {listing(misshapen, most=3)}")
+    if problems:
+        raise UserError(
+            f"{origin} {'; and '.join(problems)}. Weights are never loaded in part: "
+            "use the complete, unedited file."
+        )
+
+
+def save_model(folder: Path, card: ModelCard, weights: Mapping[str, Tensor]) -> None:
+    """Write a new model folder, whole or not at all."""
+    require_absent(folder)
+    with staged(folder) as draft:
+        draft.mkdir()
+        save_file({name: t.contiguous() for name, t in weights.items()}, draft / WEIGHTS_FILE)
+        (draft / CARD_FILE).write_text(card.model_dump_json(indent=2), encoding="utf-8")
+
+
+def load_weights(folder: Path) -> dict[str, Tensor]:
+    """The tensors of a model folder, on the CPU."""
+    try:
+        return load_file(folder / WEIGHTS_FILE)
+    except (OSError, SafetensorError) as error:
+        raise UserError(
+            f"{folder / WEIGHTS_FILE} is missing or damaged. Copy the model again. ({error})"
+        ) from None
+
+
+def load_model(folder: Path) -> Model:
+    """The model in a folder, in eval mode."""
+    return model_with(read_card(folder), load_weights(folder), folder / WEIGHTS_FILE).eval()

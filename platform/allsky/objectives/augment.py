@@ -1,0 +1,44 @@
+"""Decoding and cropping chips on the device."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from allsky.objectives.base import to_device
+from allsky.schedule import uniform
+from allsky.store import packing
+
+_CROP_TRIES = 10
+_MAX_ASPECT = 4 / 3
+
+
+def decode(counts: np.ndarray, device: torch.device) -> Tensor:
+    """Stored integers to float32 percent and kelvin, with NaN for missing pixels."""
+    values = to_device(counts, device).float()
+    missing = values == packing.FILL
+    return values.mul_(packing.SCALE).add_(packing.OFFSET).masked_fill_(missing, torch.nan)
+
+
+def crop_boxes(keys: np.ndarray, min_area: float) -> np.ndarray:
+    """(sample, 4): top, left, height and width of a random crop, in whole pixels.
+
+    As in the paper, the first of ten tries that fits is used, or else the whole chip.
+    """
+    side = packing.CHIP_PX
+    area = side**2 * (min_area + (1 - min_area) * uniform(keys, "area", _CROP_TRIES))
+    aspect = _MAX_ASPECT ** (2 * uniform(keys, "aspect", _CROP_TRIES) - 1)
+    tries = np.rint(np.sqrt([area / aspect, area * aspect])).clip(min=1)
+    tries = np.pad(tries, ((0, 0), (0, 0), (0, 1)), constant_values=side)
+    sizes = tries[:, np.arange(len(keys)), (tries <= side).all(axis=0).argmax(axis=1)].T
+    corners = np.floor(uniform(keys, "corner", 2) * (side - sizes + 1))
+    return np.hstack([corners, sizes]).astype(np.float32)
+
+
+def resized_crop(images: Tensor, boxes: Tensor) -> Tensor:
+    """Stretch each box over its whole image, bicubically. What touches a NaN becomes NaN."""
+    side = images.shape[-1]
+    centres = (torch.arange(side, device=images.device) + 0.5) / side
+    rows, columns = ((boxes[:, :2, None] + boxes[:, 2:, None] * centres) * 2 / side - 1).unbind(1)
+    grid = torch.stack(torch.broadcast_tensors(columns[:, None, :], rows[:, :, None]), dim=-1)
+    return F.grid_sample(images, grid, "bicubic", "border", align_corners=False)

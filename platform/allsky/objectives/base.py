@@ -1,0 +1,35 @@
+"""What the loop asks of an objective."""
+
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from allsky.pictures import Picture
+from allsky.schedule import Batch
+
+
+class Example(Protocol):
+    """A batch, decoded and augmented on the device."""
+
+    @property
+    def count(self) -> Tensor:
+        """How many values its loss sums over. It is known before the model runs."""
+
+
+class Objective(Protocol):
+    """Turns a model and a batch into a sum of losses, which the loop divides by a global count."""
+
+    def example(self, batch: Batch, device: torch.device, *, training: bool) -> Example: ...
+
+    def loss_sum(self, model: Any, example: Any) -> Tensor: ...
+
+    def picture(self, model: Any, example: Any) -> Picture: ...
+
+
+def to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    """Copy an array to the device without making the host wait for it."""
+    if device.type == "cpu":
+        return torch.tensor(array)
+    return torch.tensor(array).pin_memory().to(device, non_blocking=True)

@@ -1,0 +1,116 @@
+"""Masked-image modelling: L1 on the hidden pixels."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from allsky.models.card import ModelCard, Scaling
+from allsky.models.svtoa import CELL_PX, CELLS, SIDE, SLOTS, SatVision, pick_cells
+from allsky.objectives.augment import crop_boxes, decode, resized_crop
+from allsky.objectives.base import to_device
+from allsky.objectives.settings import MaskedImageSettings
+from allsky.pictures import Picture, Strip
+from allsky.schedule import Batch, uniform
+
+_PICTURED_CHIPS = 2
+_PICTURED_CHANNELS = ("abi_c03", "modis_2", "abi_c14", "modis_31")
+
+
+def draw_masks(keys: np.ndarray, ratio: float) -> np.ndarray:
+    """(sample, 16, 16), True for the hidden cells, of which every sample has equally many."""
+    ranks = uniform(keys, "mask", CELLS**2).argsort(axis=1)
+    return (ranks < math.ceil(ratio * CELLS**2)).reshape(-1, CELLS, CELLS)
+
+
+def pixel_mask(mask: Tensor) -> Tensor:
+    """From (B, 16, 16) to (B, 1, 128, 128)."""
+    return mask.repeat_interleave(CELL_PX, dim=1).repeat_interleave(CELL_PX, dim=2)[:, None]
+
+
+def _hidden_tokens(hidden: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each slot, the tokens whose cell there is hidden, and which of those only pad."""
+    by_slot = hidden.reshape(-1, SIDE, SIDE, SIDE, SIDE).transpose(2, 4, 0, 1, 3).reshape(SLOTS, -1)
+    # Rounded up, so that kernels and the allocator meet few distinct shapes.
+    longest = max(1, math.ceil(by_slot.sum(axis=1).max() / 8)) * 8
+    tokens = np.argsort(~by_slot, axis=1, kind="stable")[:, :longest]
+    return tokens, ~np.take_along_axis(by_slot, tokens, axis=1)
+
+
+@dataclass(frozen=True)
+class MaskedChips:
+    """Chips and their masks, with the hidden cells listed as `pick_cells` lists them."""
+
+    chips: Tensor
+    mask: Tensor
+    drop_path_draws: Tensor | None
+    tokens: Tensor
+    targets: Tensor
+    weights: Tensor
+    """Per target pixel: one over its channel's range, or 0 if it is missing or only pads."""
+    count: Tensor
+
+
+class MaskedImage:
+    """The loss is in the paper's units, whatever scaling the model uses inside."""
+
+    def __init__(self, settings: MaskedImageSettings, card: ModelCard) -> None:
+        self.settings, self.card = settings, card
+        ranges = np.array(Scaling.released(card.channels).scale, np.float32)
+        self._channel_weights = 1 / ranges[:, None, None]
+
+    def example(self, batch: Batch, device: torch.device, *, training: bool) -> MaskedChips:
+        keys, chips = batch["key"], decode(batch["chips"], device)
+        draws = None
+        if training and self.settings.min_crop_area < 1:
+            boxes = crop_boxes(keys, self.settings.min_crop_area)
+            chips = resized_crop(chips, to_device(boxes, device))
+        if training and self.card.architecture.drop_path:
+            branches = 2 * sum(self.card.architecture.depths)
+            draws = to_device(uniform(keys, "drop", branches).astype(np.float32), device)
+
+        mask = draw_masks(keys, self.settings.mask_ratio)
+        listed, padding = _hidden_tokens(mask & (batch["weight"] > 0)[:, None, None])
+        tokens = to_device(listed, device)
+        targets = pick_cells(chips, tokens)
+        cell_weights = to_device(~padding[:, :, None, None, None] * self._channel_weights, device)
+        weights = torch.where(targets.isnan(), 0.0, cell_weights)
+        return MaskedChips(
+            chips=chips,
+            mask=to_device(mask, device),
+            drop_path_draws=draws,
+            tokens=tokens,
+            targets=targets.nan_to_num_(0.0),
+            weights=weights,
+            count=weights.count_nonzero(),
+        )
+
+    def loss_sum(self, model: SatVision, example: MaskedChips) -> Tensor:
+        cells = model.predict_cells(
+            example.chips, example.mask, example.tokens, example.drop_path_draws
+        )
+        return ((cells - example.targets).abs() * example.weights).sum()
+
+    def picture(self, model: SatVision, example: MaskedChips) -> Picture:
+        chips, mask = example.chips[:_PICTURED_CHIPS], example.mask[:_PICTURED_CHIPS]
+        output, hidden = model.reconstruct(chips, mask), pixel_mask(mask)
+        images = {
+            "truth": chips,
+            "model input": chips.masked_fill(hidden, torch.nan),
+            "reconstruction": output,
+            "visible pixels pasted back": torch.where(hidden, output, chips),
+        }
+        channels = self.card.channels
+        places = [place for place, name in enumerate(channels) if name in _PICTURED_CHANNELS]
+        strips = [
+            Strip(
+                channels[place],
+                self.card.units[place],
+                {caption: image[chip, place].cpu().numpy() for caption, image in images.items()},
+            )
+            for chip in range(len(chips))
+            for place in places or [0]
+        ]
+        return Picture("reconstructions", strips)

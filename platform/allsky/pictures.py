@@ -1,0 +1,23 @@
+"""Pictures as plain data, so that workers can describe one and the driver draw it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Strip:
+    """Images of one quantity, side by side on one colour scale. NaN is drawn as missing."""
+
+    channel: str
+    unit: str
+    images: dict[str, np.ndarray]
+    """(y, x) arrays by their captions."""
+
+
+@dataclass(frozen=True)
+class Picture:
+    """Strips, one under another."""
+
+    name: str
+    strips: list[Strip]

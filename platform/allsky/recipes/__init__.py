@@ -1,0 +1,1 @@
+"""Presets, and how a recipe becomes a run."""

@@ -1,0 +1,111 @@
+"""The SatVision authors' ready-made chips: `.npy` arrays, and WebDataset tars of them."""
+
+import io
+import math
+import tarfile
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from allsky.channels import MODIS, channel
+from allsky.errors import UserError
+from allsky.files import Paths, find_files
+from allsky.store.packing import CHIP_PX
+
+MAX_MEMBER_BYTES = 16 << 20
+"""A chip in float64 takes under 2 MiB."""
+
+_BLOCK_CHIPS = 32
+_CHIP_SHAPE = (len(MODIS), CHIP_PX, CHIP_PX)
+_TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
+_THERMAL = [not channel(name).reflective for name in MODIS]
+_PLAUSIBLE_KELVIN = (150, 400)
+
+
+def find_chip_files(paths: Paths) -> list[Path]:
+    """The arrays and tars among files and folders."""
+    suffixes = (".npy", *_TAR_SUFFIXES)
+    return find_files(paths, lambda file: file.name.lower().endswith(suffixes), ".npy or .tar files")
+
+
+def read_chips(file: Path) -> Iterator[np.ndarray]:
+    """Blocks of (chip, channel, y, x) in percent and kelvin. Nothing is ever unpickled."""
+    try:
+        for block in _tar_blocks(file) if file.suffix.lower() != ".npy" else _array_blocks(file):
+            _require_kelvin(block, file)
+            yield block
+    except (tarfile.TarError, EOFError, OSError, ValueError) as error:
+        raise UserError(
+            f"{file} cannot be read: it is truncated, damaged or holds something other than "
+            f"numbers. Fetch it again, or leave it out. ({error})"
+        ) from None
+
+
+def _array_blocks(file: Path) -> Iterator[np.ndarray]:
+    def mapped() -> np.ndarray:
+        return _channels_first(np.lib.format.open_memmap(file, mode="r"), str(file))
+
+    for start in range(0, len(mapped()), _BLOCK_CHIPS):
+        # Mapped anew for each block, or every page read would stay in this process's memory.
+        yield np.array(mapped()[start : start + _BLOCK_CHIPS], np.float32, order="C")
+
+
+def _tar_blocks(file: Path) -> Iterator[np.ndarray]:
+    chips = _tar_chips(file)
+    while block := list(islice(chips, _BLOCK_CHIPS)):
+        yield np.concatenate(block, dtype=np.float32)
+
+
+def _tar_chips(file: Path) -> Iterator[np.ndarray]:
+    found = False
+    with tarfile.open(file) as archive:
+        for member in archive:
+            name = Path(member.name).name
+            if not name.endswith(".input.npy") or name.startswith("._") or not member.isfile():
+                continue
+            where = f"{member.name} in {file}"
+            if member.size > MAX_MEMBER_BYTES:
+                raise UserError(f"{where} is over {MAX_MEMBER_BYTES >> 20} MiB: not one chip.")
+            archive.fileobj.seek(member.offset_data)
+            yield _channels_first(_parse_array(archive.fileobj.read(member.size)), where)
+            found = True
+        # tarfile takes a cut between two members for the end, which is marked by zeros.
+        archive.fileobj.seek(archive.offset)
+        if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+            raise EOFError("the archive has no end marker")
+    if not found:
+        raise UserError(f"{file} has no members named <key>.input.npy, so it holds no chips.")
+
+
+def _parse_array(content: bytes) -> np.ndarray:
+    # `np.load` would first allocate whatever size the header claims.
+    stream = io.BytesIO(content)
+    np.lib.format.read_magic(stream)
+    shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(stream)
+    values = np.frombuffer(content, dtype, math.prod(shape), stream.tell())
+    return values.reshape(shape, order="F" if fortran_order else "C")
+
+
+def _channels_first(array: np.ndarray, where: str) -> np.ndarray:
+    chips = array[None] if array.ndim == 3 else array
+    if chips.ndim == 4 and chips.shape[1:] != _CHIP_SHAPE:
+        chips = chips.transpose(0, 3, 1, 2)
+    if chips.shape[1:] != _CHIP_SHAPE or chips.dtype.kind not in "fiu":
+        raise UserError(
+            f"{where} has shape {array.shape} and type {array.dtype}. Chips must be numbers in "
+            f"all {len(MODIS)} bands, shaped (128, 128, 14) or (14, 128, 128), alone or stacked."
+        )
+    return chips
+
+
+def _require_kelvin(chips: np.ndarray, file: Path) -> None:
+    sample = chips[:, _THERMAL, ::8, ::8]
+    sample = sample[np.isfinite(sample) & (sample > -20) & (sample != 0)]
+    low, high = _PLAUSIBLE_KELVIN
+    if sample.size and not low < (median := np.median(sample)) < high:
+        raise UserError(
+            f"The thermal bands in {file} are around {median:.3g}, which is not kelvin. "
+            "Give chips in percent and kelvin, before any scaling, and not as radiance."
+        )

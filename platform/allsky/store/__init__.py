@@ -1,0 +1,1 @@
+"""Zarr stores, in and out."""

@@ -1,0 +1,221 @@
+"""Appending to a store, so that a crash at any moment leaves every earlier source readable.
+
+Arrays grow first and the root `zarr.json` is replaced last. That one file holds the record and
+the shapes that xarray sees, so replacing it is the commit.
+"""
+
+import hashlib
+import math
+import shutil
+import time
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import zarr
+from zarr.codecs import BytesCodec, Crc32cCodec
+
+from allsky.errors import UserError, listing
+from allsky.files import exclusive, require_absent, staged
+from allsky.store.arrays import open_array
+from allsky.store.layout import Layout, Variable
+from allsky.store.record import (
+    ATTRIBUTE,
+    SOURCES_FILE,
+    SPLITS,
+    Source,
+    StoreRecord,
+    is_store,
+    read_record,
+    read_sources,
+)
+
+_SHARD_BYTES = 32 << 20
+_COORDINATE_CHUNK_ROWS = 4096
+_COMMIT_EVERY_S = 20.0
+
+
+class _Appender:
+    """Collects the rows of one array, and writes them a whole file at a time."""
+
+    def __init__(self, path: Path, length: int) -> None:
+        self.path, self.length = path, length
+        self.array = zarr.open_array(path)
+        self.rows_per_file = (self.array.shards or self.array.chunks)[0]
+        dtype = self.array.dtype
+        self.buffer = np.empty((self.rows_per_file, *self.array.shape[1:]), dtype)
+        self.held = 0
+
+    def append(self, rows: np.ndarray) -> None:
+        while len(rows):
+            room = self.rows_per_file - self.length % self.rows_per_file
+            taken, rows = rows[:room], rows[room:]
+            self.buffer[self.held : self.held + len(taken)] = taken
+            self.held += len(taken)
+            self.length += len(taken)
+            if len(taken) == room:
+                self.flush()
+
+    def flush(self) -> None:
+        # Rows beyond `length` are left from a write that was never committed.
+        self.array.resize((self.length, *self.array.shape[1:]))
+        if not self.held:
+            return
+        start, rows = self.length - self.held, self.buffer[: self.held]
+        if self.array.shards:
+            open_array(self.path)[start:].write(rows).result()
+        else:
+            self.array.with_config({"write_empty_chunks": True})[start:] = rows
+        self.held = 0
+
+
+class StoreWriter:
+    """Takes the samples of one source after another. Made by `writing`."""
+
+    def __init__(self, path: Path, layout: Layout) -> None:
+        self.path, self.layout = path, layout
+        self.record = read_record(path)
+        self.sources = read_sources(path, self.record)
+        self._appenders = {
+            name: _Appender(path / name, self.record.length)
+            for name in (*layout.variables, "split")
+        } | {
+            f"index/{split}": _Appender(path / "index" / split, self.record.counts[split])
+            for split in SPLITS
+        }
+        self._committed_sources = len(self.sources)
+        self._committed_at_s = time.monotonic()
+        with (path / SOURCES_FILE).open("r+b") as lines:
+            lines.truncate(sum(len(lines.readline()) for _ in self.sources))
+        self._start_source()
+
+    @property
+    def length(self) -> int:
+        """The row that the next sample will take."""
+        return self._appenders["split"].length
+
+    def _start_source(self) -> None:
+        self._digest = hashlib.sha256(self.record.fingerprint.encode())
+        self._counts: Counter = Counter()
+
+    def append(self, samples: Mapping[str, np.ndarray], splits: np.ndarray) -> None:
+        """Add samples to the current source. `splits` index `SPLITS`; absent variables are fill."""
+        rows = self.length + np.arange(len(splits))
+        for name, variable in self.layout.variables.items():
+            shape = (len(splits), *variable.dimensions.values())
+            given = samples[name] if name in samples else np.full(shape, variable.fill)
+            values = np.ascontiguousarray(given, variable.dtype)
+            self._digest.update(values)
+            self._appenders[name].append(values)
+        self._digest.update(splits.astype(np.uint8).tobytes())
+        self._appenders["split"].append(np.array(SPLITS)[splits])
+        for number, split in enumerate(SPLITS):
+            self._appenders[f"index/{split}"].append(rows[splits == number])
+            self._counts[split] += int(np.sum(splits == number))
+
+    def end_source(self, source: Source) -> None:
+        """Record the source of the samples appended since the last one."""
+        fingerprint = self._digest.hexdigest()[:32]
+        counts = {split: self._counts[split] for split in SPLITS}
+        self.sources.append(source.model_copy(update={"counts": counts, "fingerprint": fingerprint}))
+        self.update(
+            counts={split: self.record.counts[split] + counts[split] for split in SPLITS},
+            skipped=dict(Counter(self.record.skipped) + Counter(source.skipped)),
+            synthetic=self.record.synthetic or source.synthetic,
+            source_count=len(self.sources),
+            fingerprint=fingerprint,
+        )
+        self._start_source()
+        if time.monotonic() - self._committed_at_s > _COMMIT_EVERY_S:
+            self.commit(complete=False)
+
+    def update(self, **fields: Any) -> None:
+        """Change fields of the record, from the next commit on."""
+        self.record = self.record.model_copy(update=fields)
+
+    def commit(self, *, complete: bool) -> None:
+        """Make every ended source permanent."""
+        for appender in self._appenders.values():
+            appender.flush()
+        with (self.path / SOURCES_FILE).open("a", encoding="utf-8") as lines:
+            for source in self.sources[self._committed_sources :]:
+                lines.write(source.model_dump_json() + "\n")
+        self.update(complete=complete)
+        _publish(self.path, self.record)
+        self._committed_sources, self._committed_at_s = len(self.sources), time.monotonic()
+
+
+@contextmanager
+def writing(path: Path, layout: Layout, empty: StoreRecord) -> Iterator[StoreWriter]:
+    """Extend the store at `path`, or create it with the record `empty`."""
+    if not is_store(path):
+        require_absent(path)
+        with staged(path) as draft:
+            _create(draft, layout, empty)
+    found = read_record(path)
+    if (found.kind, found.channels) != (empty.kind, empty.channels):
+        raise UserError(
+            f"{path} holds {found.kind} of {listing(found.channels, most=3)}, and these are "
+            f"{empty.kind} of {listing(empty.channels, most=3)}. Choose another --out."
+        )
+    with exclusive(path / ".lock", str(path)):
+        try:
+            writer = StoreWriter(path, layout)
+            yield writer
+            writer.commit(complete=True)
+        finally:
+            if not read_record(path).source_count:
+                shutil.rmtree(path)
+
+
+def _create(path: Path, layout: Layout, record: StoreRecord) -> None:
+    root = zarr.create_group(path)
+    coordinates = [name for name, variable in layout.variables.items() if not variable.dimensions]
+    coordinates += ["split", *layout.labels]
+    for name, variable in (layout.variables | {"split": Variable(str, "")}).items():
+        _create_array(root, name, variable, layout.sample_dimension)
+    for name, (dimension, values) in layout.labels.items():
+        labels = root.create_array(name, shape=len(values), dtype=str, dimension_names=[dimension])
+        labels[:] = list(values)
+    index = root.create_group("index")
+    for split in SPLITS:
+        _create_array(index, split, Variable(np.int64, -1), split)
+    root.attrs["coordinates"] = " ".join(coordinates)
+    (path / SOURCES_FILE).touch()
+    _publish(path, record)
+
+
+def _create_array(group: zarr.Group, name: str, variable: Variable, first_dimension: str) -> None:
+    sizes = tuple(variable.dimensions.values())
+    options: dict[str, Any] = {"chunks": (_COORDINATE_CHUNK_ROWS,)}
+    if sizes:
+        # Uncompressed: the best codec saves a quarter of the bytes and halves the reading speed.
+        sample_bytes = math.prod(sizes) * np.dtype(variable.dtype).itemsize
+        options = {
+            "chunks": (1, *sizes),
+            "shards": (max(1, _SHARD_BYTES // sample_bytes), *sizes),
+            "serializer": BytesCodec(),
+            "compressors": Crc32cCodec(),
+        }
+    group.create_array(
+        name,
+        shape=(0, *sizes),
+        dtype=variable.dtype,
+        fill_value=variable.fill,
+        dimension_names=[first_dimension, *variable.dimensions],
+        attributes=variable.attributes,
+        chunk_key_encoding={"name": "default", "separator": "."},
+        **options,
+    )
+
+
+def _publish(path: Path, record: StoreRecord) -> None:
+    # Zarr warns that consolidated metadata is an extension, and about `sources.jsonl`.
+    with warnings.catch_warnings(action="ignore"):
+        root = zarr.consolidate_metadata(str(path))
+    # As text, since NetCDF, to which users copy subsets, has no nested attributes.
+    root.update_attributes({ATTRIBUTE: record.model_dump_json()})

@@ -1,0 +1,131 @@
+"""A run as a worker sees it: everything decided, and nothing built yet."""
+
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from allsky.models.card import ModelCard
+from allsky.models.folder import (
+    Model,
+    load_weights,
+    model_with,
+    new_model,
+    save_model,
+    weightless_model,
+)
+from allsky.objectives.base import Objective
+from allsky.schedule import Batch
+from allsky.store.feeds import Feed
+from allsky.train.checkpoints import Checkpoint, Checkpoints
+from allsky.train.engine import Engine
+from allsky.train.events import Reporter, Started
+from allsky.train.hardware import fit_to_hardware, free_memory_bytes
+from allsky.train.loop import Loop
+from allsky.train.optimizer import Optimizer
+from allsky.train.settings import ClusterSettings, OptimizerSettings, TrainSettings
+from allsky.train.world import World
+from allsky.train.zero import ZeroEngine
+
+BatchStream = Callable[[Feed, range, int, int], Generator[list[Batch], None, None]]
+"""Given a feed, steps, a rank and the number of ranks, yields that rank's batches step by step."""
+
+
+def read_ahead(
+    feed: Feed, steps: Sequence[int], rank: int, ranks: int
+) -> Generator[list[Batch], None, None]:
+    """The `BatchStream` that reads in this process, one step ahead."""
+    with ThreadPoolExecutor(1) as reader:
+        reads: Iterator[Any] = (reader.submit(feed.training, step, rank, ranks) for step in steps)
+        upcoming = next(reads, None)
+        while upcoming:
+            current, upcoming = upcoming, next(reads, None)
+            yield current.result()
+
+
+@dataclass(frozen=True)
+class Job:
+    """Can be sent to workers, each of which calls `run`."""
+
+    card: ModelCard
+    objective: Objective
+    feed: Feed
+    steps: int
+    train: TrainSettings
+    optimizer: OptimizerSettings
+    cluster: ClusterSettings
+    checkpoints: Checkpoints
+    model_folder: Path
+    """Where the trained model goes."""
+    parent_folder: Path | None = None
+
+    def run(self, world: World, report: Reporter, stream: BatchStream = read_ahead) -> None:
+        """Train from the latest checkpoint, or from the start, and save the model."""
+        loop, first_step = self.start(world, report)
+        if first_step < self.steps:
+            steps = range(first_step, self.steps)
+            with closing(stream(self.feed, steps, world.rank, world.size)) as batches:
+                loop.run(batches, first_step)
+        if world.rank == 0:
+            final = self.checkpoints.latest()
+            assert final
+            result = {"step": final.manifest.step, "val_loss": final.manifest.val_loss}
+            weights = final.weights(weightless_model(self.card))
+            save_model(self.model_folder, self.card.model_copy(update=result), weights)
+
+    def start(self, world: World, report: Reporter) -> tuple[Loop, int]:
+        """Build the loop, and say how many steps are already done."""
+        checkpoint = self.checkpoints.latest()
+        first_step = checkpoint.manifest.step if checkpoint else 0
+        fit = fit_to_hardware(
+            weightless_model(self.card),
+            self.train,
+            self.cluster,
+            world,
+            self.steps - first_step,
+            free_memory_bytes(world),
+        )
+        model = self._model(checkpoint).to(world.device)
+        parameters = sum(parameter.numel() for parameter in model.parameters())
+        fit.apply(model)
+        optimizer = Optimizer(model, self.optimizer, world, fit.compute_type)
+        if self.cluster.workers == 0:
+            engine = Engine(model, optimizer)
+        else:
+            engine = ZeroEngine(model, optimizer, self.cluster)
+        if checkpoint:
+            checkpoint.restore(optimizer)
+
+        setup = asdict(fit) | {
+            "compute_type": str(fit.compute_type).removeprefix("torch."),
+            "parameters": parameters,
+            "device": world.device.type,
+            "workers": world.size,
+            "engine": "plain" if self.cluster.workers == 0 else f"ZeRO-{self.cluster.zero}",
+        }
+        report(Started(first_step, self.steps, setup))
+        loop = Loop(
+            engine=engine,
+            objective=self.objective,
+            feed=self.feed,
+            settings=self.train,
+            steps=self.steps,
+            micro_batch_size=fit.micro_batch_size,
+            checkpoints=self.checkpoints,
+            report=report,
+        )
+        return loop, first_step
+
+    def _model(self, checkpoint: Checkpoint | None) -> Model:
+        if checkpoint:
+            weights = checkpoint.weights(weightless_model(self.card))
+            return model_with(self.card, weights, checkpoint.folder)
+        if self.parent_folder:
+            return model_with(self.card, load_weights(self.parent_folder), self.parent_folder)
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(self.train.seed)
+            return new_model(self.card)

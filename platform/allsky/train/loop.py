@@ -1,0 +1,142 @@
+"""The one training loop. It needs neither Ray nor MLflow."""
+
+import math
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from allsky.errors import UserError
+from allsky.objectives.base import Example, Objective
+from allsky.schedule import Batch
+from allsky.store.feeds import Feed
+from allsky.train.checkpoints import Checkpoints
+from allsky.train.engine import Engine
+from allsky.train.events import Checkpointed, Measured, Pictured, Reporter
+from allsky.train.settings import TrainSettings
+
+
+@dataclass
+class _Interval:
+    """The steps since the last report. Their figures stay on the device until the next."""
+
+    started_s: float = field(default_factory=time.perf_counter)
+    waited_s: float = 0.0
+    losses: list[Tensor] = field(default_factory=list)
+    gradient_norms: list[Tensor] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Loop:
+    """All ranks run it in lockstep."""
+
+    engine: Engine
+    objective: Objective
+    feed: Feed
+    settings: TrainSettings
+    steps: int
+    micro_batch_size: int
+    checkpoints: Checkpoints
+    report: Reporter
+
+    def run(self, batches: Iterator[list[Batch]], first_step: int) -> None:
+        """Train to the last step, which is checkpointed. `batches` begin at `first_step`."""
+        if first_step == 0:
+            self.validate(0)
+        interval = _Interval()
+        for done in range(first_step + 1, self.steps + 1):
+            asked_s = time.perf_counter()
+            step_batches = next(batches)
+            if done == first_step + 1:  # starting the readers is not a lack of throughput
+                interval = _Interval()
+            else:
+                interval.waited_s += time.perf_counter() - asked_s
+            loss, gradient_norm = self.step(step_batches, done - 1)
+            interval.losses.append(loss)
+            interval.gradient_norms.append(gradient_norm)
+
+            saving = done % self.settings.checkpoint_every == 0 or done == self.steps
+            validating = saving or done % self.settings.validate_every == 0
+            if validating or done % self.settings.log_every == 0:
+                self._report_interval(interval, done)
+                if validating:
+                    val_loss = self.validate(done)
+                if saving:
+                    self.checkpoints.save(self.engine, done, val_loss)
+                    self.report(Checkpointed(done))
+                interval = _Interval()
+
+    def step(self, batches: list[Batch], step: int) -> tuple[Tensor, Tensor]:
+        """One update. Returns this rank's part of the loss, and the gradient's norm."""
+        examples = list(self._examples(batches, training=True))
+        count = self.engine.world.sum(torch.stack([e.count for e in examples]).sum()).clamp(min=1)
+        parts = []
+        for example in examples:
+            loss = self.engine.call(self.objective.loss_sum, example) / count
+            self.engine.backward(loss, last=example is examples[-1])
+            parts.append(loss.detach())
+        return torch.stack(parts).sum(), self.engine.step(step, self._rate(step))
+
+    @torch.no_grad()
+    def validate(self, done: int) -> float:
+        """Report and return the loss on fixed samples and masks, with no augmentation."""
+        world = self.engine.world
+        batches = self.feed.validation(self.settings.val_samples, world.rank, world.size)
+        sums = []
+        self.engine.module.eval()
+        for example in self._examples(batches, training=False):
+            if not sums:
+                picture = self.engine.call(self.objective.picture, example)
+            loss_sum = self.engine.call(self.objective.loss_sum, example)
+            sums.append(torch.stack([loss_sum, example.count]))
+        self.engine.module.train()
+        loss_sum, count = world.sum(torch.stack(sums).sum(0)).tolist()
+        val_loss = loss_sum / max(count, 1)
+        self._require_finite(val_loss, "validation loss", done)
+        self.report(Measured(done, {"val_loss": val_loss}))
+        self.report(Pictured(done, picture))
+        return val_loss
+
+    def _rate(self, step: int) -> float:
+        return self.engine.optimizer.settings.rate_at(step, self.steps)
+
+    def _examples(self, batches: Iterable[Batch], *, training: bool) -> Iterator[Example]:
+        size = self.micro_batch_size
+        for batch in batches:
+            for start in range(0, len(batch["key"]), size):
+                micro_batch = {name: array[start : start + size] for name, array in batch.items()}
+                yield self.objective.example(
+                    micro_batch, self.engine.world.device, training=training
+                )
+
+    def _report_interval(self, interval: _Interval, done: int) -> None:
+        world, batch_size = self.engine.world, self.settings.batch_size
+        waited_s = torch.tensor([interval.waited_s / world.size], device=world.device)
+        *losses, mean_wait_s = world.sum(torch.cat([torch.stack(interval.losses), waited_s])).tolist()
+        norms = torch.stack(interval.gradient_norms).tolist()
+        elapsed_s = time.perf_counter() - interval.started_s
+
+        for step, (loss, norm) in enumerate(zip(losses, norms, strict=True), done - len(losses) + 1):
+            self._require_finite(loss, "loss", step)
+            metrics = {"loss": loss, "learning_rate": self._rate(step - 1)}
+            # In float16 an overflow only skips the step, and halves the loss scale.
+            if math.isfinite(norm) or not self.engine.optimizer.scale_loss:
+                self._require_finite(norm, "gradient", step)
+                metrics["grad_norm"] = norm
+            if step == done:
+                metrics["samples"] = done * batch_size
+                metrics["samples_per_s"] = len(losses) * batch_size / elapsed_s
+                metrics["data_wait_share"] = mean_wait_s / elapsed_s
+            self.report(Measured(step, metrics))
+
+    def _require_finite(self, value: float, what: str, step: int) -> None:
+        if math.isfinite(value):
+            return
+        latest = self.checkpoints.latest()
+        kept = f"The last good checkpoint is {latest.folder}" if latest else "No checkpoint was due"
+        raise UserError(
+            f"The {what} is not finite ({value}) at step {step}, so the run has stopped. {kept}. "
+            "Start a run under a new name, with a lower optimizer.rate or a longer warm-up."
+        )
