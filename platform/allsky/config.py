@@ -40,7 +40,7 @@ def flatten(settings: Settings) -> dict[str, Any]:
 def override(settings: S, changes: Mapping[str, Any]) -> S:
     """A copy with `changes`, whose keys are dotted or nested. Text takes the option's type."""
     tree = settings.model_dump()
-    for key, value in _leaves(changes, known=flatten(settings)).items():
+    for key, value in dotted(changes, settings).items():
         *groups, name = key.split(".")
         branch = tree
         for group in groups:
@@ -50,6 +50,11 @@ def override(settings: S, changes: Mapping[str, Any]) -> S:
         return type(settings).model_validate(tree)
     except ValidationError as error:
         raise UserError(describe(error)) from None
+
+
+def dotted(changes: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
+    """Nested changes by their dotted keys, each of which must be an option of `settings`."""
+    return _leaves(changes, flatten(settings))
 
 
 def _leaves(changes: Mapping[str, Any], known: Mapping[str, Any], prefix: str = "") -> dict:

@@ -22,6 +22,10 @@ class SwinSize(Settings):
     drop_path: float = Field(0.1, ge=0, lt=1)
     """The last block's chance of being skipped in training; it rises linearly from 0."""
 
+    @property
+    def summary(self) -> str:
+        return f"SwinV2 of width {self.width} and depths {', '.join(map(str, self.depths))}"
+
     @model_validator(mode="after")
     def _heads_divide_widths(self) -> Self:
         for stage, heads in enumerate(self.heads):

@@ -18,7 +18,6 @@ from allsky.errors import UserError
 from allsky.sources.abi_files import FULL_DISK_PX, PIXEL_RAD, SYNTHETIC_ATTRIBUTE, Scan
 
 
-
 @contextmanager
 def _blaming(file: Path) -> Iterator[None]:
     try:

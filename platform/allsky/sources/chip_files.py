@@ -19,15 +19,18 @@ MAX_MEMBER_BYTES = 16 << 20
 
 _BLOCK_CHIPS = 32
 _CHIP_SHAPE = (len(MODIS), CHIP_PX, CHIP_PX)
-_TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 _THERMAL = [not channel(name).reflective for name in MODIS]
 _PLAUSIBLE_KELVIN = (150, 400)
 
 
+def is_chip_file(file: Path) -> bool:
+    """Whether a file is named as an array or a tar."""
+    return file.name.lower().endswith((".npy", ".tar", ".tar.gz", ".tgz"))
+
+
 def find_chip_files(paths: Paths) -> list[Path]:
     """The arrays and tars among files and folders."""
-    suffixes = (".npy", *_TAR_SUFFIXES)
-    return find_files(paths, lambda file: file.name.lower().endswith(suffixes), ".npy or .tar files")
+    return find_files(paths, is_chip_file, ".npy or .tar files")
 
 
 def read_chips(file: Path) -> Iterator[np.ndarray]:

@@ -121,7 +121,9 @@ class StoreWriter:
         """Record the source of the samples appended since the last one."""
         fingerprint = self._digest.hexdigest()[:32]
         counts = {split: self._counts[split] for split in SPLITS}
-        self.sources.append(source.model_copy(update={"counts": counts, "fingerprint": fingerprint}))
+        self.sources.append(
+            source.model_copy(update={"counts": counts, "fingerprint": fingerprint})
+        )
         self.update(
             counts={split: self.record.counts[split] + counts[split] for split in SPLITS},
             skipped=dict(Counter(self.record.skipped) + Counter(source.skipped)),

@@ -111,7 +111,9 @@ class Checkpoints:
             tensors = {
                 f"{slot}/{piece.name}/{piece.start}": view.cpu()
                 for piece in optimizer.pieces
-                for slot, view in ({_WEIGHT: piece.of(piece.holder)} | optimizer.slots(piece)).items()
+                for slot, view in (
+                    {_WEIGHT: piece.of(piece.holder)} | optimizer.slots(piece)
+                ).items()
                 if piece.count
             }
             save_file(tensors, draft / shards[world.rank])

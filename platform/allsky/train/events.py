@@ -17,8 +17,7 @@ class Started:
 
 @dataclass(frozen=True)
 class Measured:
-    step: int
-    metrics: dict[str, float]
+    by_step: dict[int, dict[str, float]]
 
 
 @dataclass(frozen=True)

@@ -95,7 +95,7 @@ class Loop:
         loss_sum, count = world.sum(torch.stack(sums).sum(0)).tolist()
         val_loss = loss_sum / max(count, 1)
         self._require_finite(val_loss, "validation loss", done)
-        self.report(Measured(done, {"val_loss": val_loss}))
+        self.report(Measured({done: {"val_loss": val_loss}}))
         self.report(Pictured(done, picture))
         return val_loss
 
@@ -114,22 +114,28 @@ class Loop:
     def _report_interval(self, interval: _Interval, done: int) -> None:
         world, batch_size = self.engine.world, self.settings.batch_size
         waited_s = torch.tensor([interval.waited_s / world.size], device=world.device)
-        *losses, mean_wait_s = world.sum(torch.cat([torch.stack(interval.losses), waited_s])).tolist()
+        *losses, mean_wait_s = world.sum(
+            torch.cat([torch.stack(interval.losses), waited_s])
+        ).tolist()
         norms = torch.stack(interval.gradient_norms).tolist()
         elapsed_s = time.perf_counter() - interval.started_s
 
-        for step, (loss, norm) in enumerate(zip(losses, norms, strict=True), done - len(losses) + 1):
+        by_step = {}
+        for step, loss, norm in zip(
+            range(done - len(losses) + 1, done + 1), losses, norms, strict=True
+        ):
             self._require_finite(loss, "loss", step)
-            metrics = {"loss": loss, "learning_rate": self._rate(step - 1)}
+            by_step[step] = {"loss": loss, "learning_rate": self._rate(step - 1)}
             # In float16 an overflow only skips the step, and halves the loss scale.
             if math.isfinite(norm) or not self.engine.optimizer.scale_loss:
                 self._require_finite(norm, "gradient", step)
-                metrics["grad_norm"] = norm
-            if step == done:
-                metrics["samples"] = done * batch_size
-                metrics["samples_per_s"] = len(losses) * batch_size / elapsed_s
-                metrics["data_wait_share"] = mean_wait_s / elapsed_s
-            self.report(Measured(step, metrics))
+                by_step[step]["grad_norm"] = norm
+        by_step[done] |= {
+            "samples": done * batch_size,
+            "samples_per_s": len(losses) * batch_size / elapsed_s,
+            "data_wait_share": mean_wait_s / elapsed_s,
+        }
+        self.report(Measured(by_step))
 
     def _require_finite(self, value: float, what: str, step: int) -> None:
         if math.isfinite(value):

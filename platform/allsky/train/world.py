@@ -6,10 +6,14 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
+from allsky.errors import UserError
+
 
 def local_device(wanted: str = "auto") -> torch.device:
     """This machine's accelerator, of whatever make, or else its CPU."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if wanted == "gpu" and accelerator is None:
+        raise UserError("cluster.device is gpu, and PyTorch finds none here. Set it to auto.")
     return torch.device("cpu") if wanted == "cpu" or accelerator is None else accelerator
 
 

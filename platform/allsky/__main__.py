@@ -1,0 +1,5 @@
+"""`python -m allsky`"""
+
+from allsky.cli.main import main
+
+main()

@@ -1,0 +1,149 @@
+"""Training a recipe to a registered model."""
+
+import secrets
+from collections.abc import Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from allsky.api.models import model_folder
+from allsky.api.monitor import Monitor
+from allsky.api.progress import Progress, log, silently
+from allsky.config import flatten, override
+from allsky.errors import UserError
+from allsky.files import absolute, exclusive, home, require_absent
+from allsky.models.card import read_card
+from allsky.recipes.assemble import make_job, plan_run, require_same_data
+from allsky.recipes.presets import load_recipe
+from allsky.recipes.recipe import DEMO_ABI, Recipe
+from allsky.recipes.state import RunFolder, RunResult, RunState
+from allsky.tracking.registry import register
+from allsky.tracking.runs import TrackedRun, code_version, create_run
+from allsky.train.events import Reporter
+
+
+def train(
+    preset: str | Recipe, changes: Mapping[str, Any] | None = None, *, progress: Progress = silently
+) -> RunResult:
+    """Train and register a model. `changes` are by dotted key, as in `{"train.steps": 100}`.
+
+    The same `run.name` again resumes that run or, if it has finished, returns its result.
+    """
+    recipe = _resolve(
+        override(preset, changes or {})
+        if isinstance(preset, Recipe)
+        else load_recipe(str(preset), changes)
+    )
+    assert recipe.data.store and recipe.run.storage and recipe.run.name
+    store, folder = Path(recipe.data.store), RunFolder(Path(recipe.run.storage, recipe.run.name))
+    with exclusive(folder.path.with_name(f".{recipe.run.name}.lock"), f"the run {folder.path}"):
+        if state := folder.read_state():
+            state.require_same(recipe)
+            require_same_data(state, store)
+        else:
+            state = _begin(recipe, store, folder)
+        if state.result:
+            log.info("The run '%s' has already finished.", recipe.run.name)
+            return state.result
+
+        assert state.run_id
+        run = TrackedRun(state.run_id)
+        monitor = Monitor(run, state.card, folder.pictures, progress)
+        try:
+            if not folder.model.exists():
+                _execute(recipe, state, store, folder, monitor)
+            result = _register(run, folder, monitor.resumed_from)
+        except BaseException as error:
+            run.end("FAILED" if isinstance(error, Exception) else "KILLED")
+            raise
+        run.end("FINISHED")
+        folder.write_state(state.model_copy(update={"result": result}))
+        return result
+
+
+def _resolve(recipe: Recipe) -> Recipe:
+    """Give the run a name, and make every path absolute."""
+    if recipe.data.store is None:
+        raise UserError(
+            f"{recipe.preset} needs data. Add data.store=PATH, for a store from `allsky prepare`."
+        )
+    if recipe.data.store == DEMO_ABI:
+        from allsky.demo.stores import demo_abi_store
+
+        log.warning("No data.store was given, so this trains on SYNTHETIC demo data.")
+        store = demo_abi_store()
+    else:
+        store = absolute(recipe.data.store)
+    new_name = f"{recipe.preset}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
+    parent = recipe.train.init_from
+    data = recipe.data.model_copy(update={"store": str(store)})
+    storage = absolute(recipe.run.storage or home() / "runs")
+    run = recipe.run.model_copy(
+        update={"name": recipe.run.name or new_name, "storage": str(storage)}
+    )
+    if parent and not parent.startswith("models:"):
+        recipe = override(recipe, {"train.init_from": str(absolute(parent))})
+    return recipe.model_copy(update={"data": data, "run": run})
+
+
+def _begin(recipe: Recipe, store: Path, folder: RunFolder) -> RunState:
+    require_absent(folder.path)
+    parent = model_folder(recipe.train.init_from) if recipe.train.init_from else None
+    state = plan_run(recipe, store, parent)
+    card = state.card.model_copy(update={"code_version": code_version()})
+    if parent:
+        log.info("Starting from %s, with its architecture and scaling.", recipe.train.init_from)
+    run_id = create_run(
+        card.name,
+        flatten(recipe.model_copy(update={"model": card.architecture})),
+        {
+            "code_version": card.code_version,
+            "data_fingerprint": str(card.data_fingerprint),
+            "synthetic": str(card.synthetic).lower(),
+        },
+    )
+    state = state.model_copy(update={"card": card, "run_id": run_id})
+    folder.write_state(state)
+    return state
+
+
+def _execute(
+    recipe: Recipe, state: RunState, store: Path, folder: RunFolder, report: Reporter
+) -> None:
+    log.info("Run '%s' is kept in %s.", state.card.name, folder.path)
+    if recipe.cluster.workers == 0:
+        from allsky.train.world import World, local_device
+
+        make_job(recipe, state, store, folder).run(
+            World(local_device(recipe.cluster.device)), report
+        )
+        return
+    from allsky.cluster.session import ray_session
+
+    with ray_session():
+        from allsky.cluster.trainer import run_on_ray
+
+        run_on_ray(make_job(recipe, state, store, folder), report, folder.path / "ray")
+
+
+def _register(run: TrackedRun, folder: RunFolder, resumed_from: int | None) -> RunResult:
+    card = read_card(folder.model)
+    assert card.step is not None and card.val_loss is not None
+    label = "SYNTHETIC data" if card.synthetic else f"data {card.data_fingerprint}"
+    description = (
+        f"{card.name} was {card.origin} on {label}: validation loss {card.val_loss:.5f} at step "
+        f"{card.step}. Channels: {', '.join(card.channels)}. The full card is card.json."
+    )
+    tags = {"val_loss": str(card.val_loss), "synthetic": str(card.synthetic).lower()}
+    pictures = sorted(folder.pictures.glob("[!.]*.png"))
+    return RunResult(
+        run_id=run.id,
+        name=card.name,
+        model=register(run, card.name, folder.model, description, tags),
+        folder=str(folder.model),
+        picture=str(pictures[-1]) if pictures else None,
+        step=card.step,
+        resumed_from=card.step if resumed_from is None else resumed_from,
+        val_loss=card.val_loss,
+        synthetic=card.synthetic,
+    )

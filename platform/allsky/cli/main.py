@@ -1,0 +1,208 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` is quick."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Annotated, Literal
+
+import typer
+
+from allsky import __version__
+from allsky.cli import prepare
+from allsky.cli.options import Changes, Json, Model
+from allsky.cli.output import print_fields, print_json, print_table, working
+from allsky.cli.scores import print_evaluation
+from allsky.errors import UserError
+
+app = typer.Typer(
+    help="Train, compare and scale weather and satellite foundation models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.add_typer(prepare.app, name="prepare")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def demo(changes: Changes = None, as_json: Json = False) -> None:
+    """Generate synthetic ABI files, prepare them, train on Ray and register the model.
+
+    Example: allsky demo
+    """
+    train("svtoa-tiny", changes, as_json)
+
+
+@app.command()
+def train(
+    preset: Annotated[str, typer.Argument(help="A name from `allsky presets`, or a YAML file.")],
+    changes: Changes = None,
+    as_json: Json = False,
+) -> None:
+    """Train a model and register it. The same run.name again resumes.
+
+    Example: allsky train svtoa-tiny data.store=abi.zarr run.name=first cluster.workers=2
+    """
+    from allsky.config import parse_assignments
+    from allsky.recipes.presets import load_recipe
+
+    recipe = load_recipe(preset, parse_assignments(changes or ()))
+    from allsky.api.train import train
+
+    with working("steps") as progress:
+        result = train(recipe, progress=progress)
+    print_fields(result.model_dump(), as_json)
+
+
+@app.command()
+def presets(
+    preset: Annotated[str | None, typer.Argument(help="Show every key of this one.")] = None,
+    as_json: Json = False,
+) -> None:
+    """List the presets, or the keys and values of one.
+
+    Example: allsky presets svtoa-tiny
+    """
+    from allsky.config import flatten
+    from allsky.recipes.presets import PRESETS, load_recipe, summary
+
+    if preset:
+        keys = flatten(load_recipe(preset))
+        rows = [(key, "null" if value is None else str(value)) for key, value in keys.items()]
+        print_json(keys) if as_json else print_table(None, rows)
+    elif as_json:
+        print_json({"presets": {name: flatten(recipe) for name, recipe in PRESETS.items()}})
+    else:
+        print_table(None, [(name, summary(recipe)) for name, recipe in PRESETS.items()])
+
+
+@app.command()
+def evaluate(
+    model: Model,
+    store: Annotated[str, typer.Argument(help="A store from `allsky prepare`.")],
+    split: Literal["train", "val", "test"] = "test",
+    max_samples: Annotated[
+        int | None, typer.Option(min=1, help="Score a fixed subset of this size.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Score a model beside baselines, with 95% intervals.
+
+    Example: allsky evaluate models:/first/latest abi.zarr
+    """
+    from allsky.api.evaluate import evaluate
+
+    with working("samples") as progress:
+        evaluation = evaluate(model, store, split=split, max_samples=max_samples, progress=progress)
+    print_json(asdict(evaluation)) if as_json else print_evaluation(evaluation)
+
+
+@app.command()
+def inspect(
+    path: Annotated[str, typer.Argument(help="A store, a model, or a raw file or folder.")],
+    plot: Annotated[str | None, typer.Option(help="Draw it to this image file.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Describe a store, a model or raw files.
+
+    Example: allsky inspect abi.zarr --plot chips.png
+    """
+    from allsky.api.inspect import inspect
+
+    description = inspect(path, plot)
+    if not as_json:  # too long for a terminal
+        description |= dict.fromkeys(description.keys() & {"recipe", "footprints", "scaling"})
+    print_fields(description, as_json)
+
+
+@app.command()
+def import_weights(
+    source: Annotated[str, typer.Argument(help="A checkpoint file, or a Hugging Face OWNER/NAME.")],
+    out: Annotated[str, typer.Option(help="The model folder to create.")],
+    as_json: Json = False,
+) -> None:
+    """Make a model folder from one of NASA's SatVision-TOA checkpoints.
+
+    Example: allsky import-weights mp_rank_00_model_states.pt --out giant
+    """
+    from allsky.api.models import import_weights
+
+    import_weights(source, out)
+    inspect(out, None, as_json)
+
+
+@app.command()
+def export_weights(
+    model: Model,
+    out: Annotated[str, typer.Option(help="The checkpoint file to create.")],
+    as_json: Json = False,
+) -> None:
+    """Write a model in NASA's checkpoint layout.
+
+    Example: allsky export-weights models:/first/latest --out mp_rank_00_model_states.pt
+    """
+    from allsky.api.models import export_weights
+
+    print_fields({"file": str(export_weights(model, out))}, as_json)
+
+
+@app.command()
+def bench(
+    name: Annotated[str, typer.Argument(help="svtoa-step, loader or overhead.")],
+    size: Literal["small", "large"] = "small",
+    as_json: Json = False,
+) -> None:
+    """Time allsky beside a baseline, on synthetic data. A ratio above 1 means we are ahead.
+
+    Example: allsky bench loader --size large
+    """
+    from allsky.api.bench import bench
+
+    with working("rounds") as progress:
+        report = bench(name, size, progress=progress)
+    if as_json:
+        print_json(report)
+        return
+    print(f"{report['benchmark']} ({size}), on SYNTHETIC data: {report['hardware']}")
+    print_table(
+        ["", "ours", "baseline", "unit", "ratio"],
+        (
+            [r["name"], f"{r['ours']:.4g}", f"{r['baseline']:.4g}", r["unit"], f"{r['ratio']:.2f}"]
+            for r in report["results"]
+        ),
+    )
+
+
+class _Stderr(logging.Handler):
+    """Looks `sys.stderr` up each time, since the progress bar replaces it to stay below logs."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(record.getMessage(), file=sys.stderr)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command and exit: with 2 and no traceback for a user's mistake."""
+    log = logging.getLogger("allsky")
+    log.handlers, log.propagate = [_Stderr()], False
+    log.setLevel(logging.INFO)
+    try:
+        app(arguments, prog_name="allsky")
+    except (UserError, PermissionError, NotADirectoryError, FileExistsError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,133 @@
+"""Ray Data as an ordered flat map: the one way that batches and chips cross a cluster."""
+
+import logging
+import pickle
+from collections.abc import Callable, Generator, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import ray.data
+from ray.data import DataContext, Datasource, ReadTask
+from ray.data.block import BlockMetadata
+
+from allsky.errors import UserError
+from allsky.schedule import Batch
+from allsky.store.feeds import Feed
+
+# Each block costs Ray several milliseconds, so small outputs travel together.
+_BLOCK_BYTES = 24 << 20
+_READ_AHEAD_BYTES = 4 * _BLOCK_BYTES
+# Ray Data plans every task before it starts the first.
+_MAX_TASKS = 256
+_LEAST_STEPS_PER_TASK = 2000
+
+
+def flat_map(
+    function: Callable[[Any], Iterator[Any]],
+    items: Sequence[Any],
+    *,
+    workers: int,
+    read_ahead_bytes: int | None = None,
+) -> Generator[Any, None, None]:
+    """Run a generator function on each item in Ray tasks, and yield all their output in order."""
+    if not items:
+        return
+    context = DataContext.get_current().copy()
+    context.execution_options.preserve_order = True
+    if read_ahead_bytes:
+        limits = context.execution_options.resource_limits
+        context.execution_options.resource_limits = limits.copy(
+            object_store_memory=read_ahead_bytes
+        )
+    context.target_max_block_size = 1  # so that Ray never joins our blocks, which would copy them
+    context.enable_progress_bars = False
+    logging.getLogger("ray.data").setLevel(logging.ERROR)
+    with DataContext.current(context):
+        dataset = ray.data.read_datasource(
+            _Outputs(function, items),
+            override_num_blocks=len(items),
+            compute=ray.data.TaskPoolStrategy(size=workers),
+            # If tasks reserved CPUs, they would wait for ever behind workers that hold them all.
+            num_cpus=0,
+        )
+    for block in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+        for output in _from_block(block):
+            if isinstance(output, UserError):
+                raise output
+            yield output
+
+
+def stream_batches(
+    feed: Feed, steps: range, rank: int, ranks: int
+) -> Generator[list[Batch], None, None]:
+    """The `BatchStream` of a worker on Ray.
+
+    Each worker builds its own pipeline from the step that it restored, so it gets exactly its rows
+    of the schedule, however the run was interrupted.
+    """
+    stride = max(_LEAST_STEPS_PER_TASK, -(-len(steps) // _MAX_TASKS))
+    stretches = [steps[start : start + stride] for start in range(0, len(steps), stride)]
+
+    def read(stretch: range) -> Iterator[list[Batch]]:
+        return (feed.training(step, rank, ranks) for step in stretch)
+
+    return flat_map(read, stretches, workers=1, read_ahead_bytes=_READ_AHEAD_BYTES)
+
+
+class _Outputs(Datasource):
+    def __init__(self, function: Callable[[Any], Iterator[Any]], items: Sequence[Any]) -> None:
+        super().__init__()
+        self.function, self.items = function, items
+
+    def estimate_inmemory_data_size(self) -> None:
+        return None
+
+    def get_read_tasks(self, parallelism: int, *_: Any, **__: Any) -> list[ReadTask]:
+        unknown = BlockMetadata(num_rows=None, size_bytes=None, input_files=None, exec_stats=None)
+        return [ReadTask(partial(_blocks, self.function, item), unknown) for item in self.items]
+
+
+def _blocks(function: Callable[[Any], Iterator[Any]], item: Any) -> Iterator[pa.Table]:
+    held: list[Any] = []
+    held_bytes = 0
+    try:
+        for output in function(item):
+            held.append(output)
+            held_bytes += sum(part.nbytes for part in _serialise(output))
+            if held_bytes >= _BLOCK_BYTES:
+                yield _to_block(held)
+                held, held_bytes = [], 0
+    except UserError as error:  # sent as a value, or Ray would print it with a traceback
+        held.append(error)
+    if held:
+        yield _to_block(held)
+
+
+def _serialise(value: Any) -> list[memoryview]:
+    """A pickle, then the large arrays that it refers to, which are not copied."""
+    large: list[memoryview] = []
+
+    def keep_inside(buffer: pickle.PickleBuffer) -> bool:
+        if (small := buffer.raw().nbytes < 1 << 16) is False:
+            large.append(buffer.raw())
+        return small
+
+    return [memoryview(pickle.dumps(value, protocol=5, buffer_callback=keep_inside)), *large]
+
+
+def _to_block(outputs: list[Any]) -> pa.Table:
+    """One row, with a binary column for each part."""
+    columns = {}
+    for number, part in enumerate(_serialise(outputs)):
+        buffers = [None, pa.py_buffer(np.array([0, part.nbytes])), pa.py_buffer(part)]
+        columns[str(number)] = pa.Array.from_buffers(pa.large_binary(), 1, buffers)
+    return pa.table(columns)
+
+
+def _from_block(block: pa.Table) -> list[Any]:
+    if not block.num_rows:
+        return []
+    head, *large = (column[0].as_buffer() for column in block.columns)
+    return pickle.loads(head, buffers=large)

@@ -1,0 +1,160 @@
+"""Scoring masked reconstruction: L1 and SSIM per band, beside interpolation."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from allsky.channels import channel, locate
+from allsky.errors import UserError
+from allsky.inference.baselines import interpolate
+from allsky.inference.evaluation import Evaluation
+from allsky.metrics.intervals import GroupSums
+from allsky.metrics.ssim import MARGIN_PX, ssim_map
+from allsky.models.card import Scaling
+from allsky.models.svtoa import SatVision
+from allsky.objectives.augment import decode
+from allsky.objectives.masked_image import draw_masks, pixel_mask
+from allsky.schedule import Batch, mix
+from allsky.store import splits
+from allsky.store.arrays import StoreReader
+from allsky.store.feeds import ChipFeed
+from allsky.store.layout import CHIP_COORDINATES
+from allsky.store.record import Split, read_finished_record
+
+MASK_RATIO = 0.6
+DAY_ZENITH_DEGREES = 85.0
+METRICS = ("masked_l1", "ssim_raw", "ssim_pasted", "ssim_masked")
+PROTOCOL = (
+    f"fixed masks over {MASK_RATIO:.0%} of 8 × 8 cells; no crop; the paper's scaled units; "
+    "pooled over valid pixels; 7 × 7 SSIM with range 1"
+)
+
+_LIGHTS = ("_day", "_night", "")  # the last is for chips whose light is unknown
+_FORWARD_CHIPS = 8
+
+
+def evaluate_reconstruction(
+    model: SatVision,
+    store: Path,
+    split: Split,
+    max_samples: int | None = None,
+    on_progress: Callable[[int, int], None] = lambda done, total: None,
+) -> Evaluation:
+    """Score a model, on whatever device it is, on one split of a chip store."""
+    card, record = model.card, read_finished_record(store)
+    if not record.counts[split]:
+        raise UserError(f"The '{split}' split of {store} is empty ({record.counts}). Try --split.")
+    places = locate(card.channels, record.channels, f"The store {store}")
+    feed = ChipFeed(StoreReader(store), record.counts, places)
+    total = min(record.counts[split], max_samples or record.counts[split])
+
+    sums = {"model": GroupSums(), "interpolation": GroupSums()}
+    scored = left_out = 0
+    undated = card.split_unverified
+    for rows in feed.fixed(split, total):
+        batch = feed.read(split, rows, tuple(CHIP_COORDINATES))
+        seen = splits.overlaps(batch, card.footprints if split == "test" else ())
+        undated |= bool(np.isnat(batch["time"]).any())
+        for part in _parts(batch, np.flatnonzero(~seen)):
+            groups = _groups(part, by_day=record.split_rule == "date")
+            for method, statistics in _statistics(model, part).items():
+                sums[method].add(groups, statistics)
+        scored, left_out = scored + int((~seen).sum()), left_out + int(seen.sum())
+        on_progress(scored + left_out, total)
+    if not scored:
+        raise UserError(
+            f"All {total} test samples of {store} lie at times and places that {card.name} trained "
+            "on, so none is left for a test score. Use data from other days or other ground."
+        )
+
+    synthetic = card.synthetic or record.synthetic
+    notes = {
+        "SYNTHETIC: the model or the store holds generated data.": synthetic,
+        f"Left out {left_out} samples whose time and place the model trained on.": left_out,
+        "Split unverified: some data is undated, so it may overlap the training data.": undated,
+        f"Intervals resample only {len(sums['model'])} groups, so they are rough.": (
+            len(sums["model"]) < 20
+        ),
+    }
+    formulas = partial(_scores, channels=[record.channels[place] for place in places])
+    return Evaluation(
+        model=card.name,
+        split=split,
+        samples=scored,
+        left_out=left_out,
+        protocol=PROTOCOL,
+        data_fingerprint=record.fingerprint,
+        synthetic=synthetic,
+        notes=[note for note, applies in notes.items() if applies],
+        scores=[s for m, held in sums.items() for s in held.scores("reconstruction", m, formulas)],
+    )
+
+
+def _parts(batch: Batch, kept: np.ndarray) -> Iterator[Batch]:
+    for start in range(0, len(kept), _FORWARD_CHIPS):
+        yield {name: values[kept[start : start + _FORWARD_CHIPS]] for name, values in batch.items()}
+
+
+def _groups(batch: Batch, by_day: bool) -> np.ndarray:
+    """Chips that are not independent share a group: a day's, or those of one block of ground."""
+    days = batch["time"].astype("datetime64[D]").astype(np.int64)
+    related = mix(days) if by_day else mix(batch["grid_row"], batch["grid_column"])
+    return np.where(np.isnat(batch["time"]), batch["key"], related)
+
+
+@torch.no_grad()
+def _statistics(model: SatVision, batch: Batch) -> dict[str, np.ndarray]:
+    """For each method, (chip, light, channel, metric, 2): a sum and a count."""
+    device = model.scale.device
+    low, span = (
+        torch.tensor(values, device=device)[:, None, None]
+        for _, values in Scaling.released(model.card.channels)
+    )
+    chips = decode(batch["chips"], device)
+    mask = torch.tensor(draw_masks(batch["key"], MASK_RATIO), device=device)
+    truth, hidden = (chips - low) / span, pixel_mask(mask)
+    outputs = {
+        "model": (model.reconstruct(chips, mask) - low) / span,
+        "interpolation": interpolate(truth, hidden),
+    }
+    if not outputs["model"].isfinite().all():
+        raise UserError(f"The output of {model.card.name} is not finite: its weights are damaged.")
+    zenith = batch["solar_zenith"]
+    lights = np.stack([zenith < DAY_ZENITH_DEGREES, zenith >= DAY_ZENITH_DEGREES, np.isnan(zenith)])
+    return {
+        method: lights.T[:, :, None, None, None]
+        * _sums(output, truth, hidden).cpu().numpy()[:, None]
+        for method, output in outputs.items()
+    }
+
+
+def _sums(output: Tensor, truth: Tensor, hidden: Tensor) -> Tensor:
+    pasted = ssim_map(torch.where(hidden, output, truth), truth)
+    inner = hidden[..., MARGIN_PX:-MARGIN_PX, MARGIN_PX:-MARGIN_PX]
+    maps = (
+        (output - truth).abs().masked_fill(~hidden, torch.nan),
+        ssim_map(output, truth),
+        pasted,
+        pasted.masked_fill(~inner, torch.nan),
+    )
+    pairs = [torch.stack([m.nansum((2, 3)), m.isfinite().sum((2, 3))], dim=-1) for m in maps]
+    return torch.stack(pairs, dim=2)
+
+
+def _scores(totals: np.ndarray, channels: list[str]) -> dict[str, np.ndarray]:
+    """Over all bands, then band by band. Reflected light is scored for day and night apart."""
+    parts = {"": totals.sum((1, 2)), "_day": totals[:, 0].sum(1), "_night": totals[:, 1].sum(1)}
+    for place, name in enumerate(channels):
+        if channel(name).reflective:
+            parts |= {f"_{name}{suffix}": totals[:, n, place] for n, suffix in enumerate(_LIGHTS)}
+        else:
+            parts[f"_{name}"] = totals[:, :, place].sum(1)
+    return {
+        f"{metric}{suffix}": part[:, number, 0] / part[:, number, 1]
+        for suffix, part in parts.items()
+        for number, metric in enumerate(METRICS)
+    }

@@ -1,0 +1,95 @@
+"""A run's folder, and what it remembers so that the same name resumes the same run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from allsky.config import Settings, flatten, parse_versioned
+from allsky.errors import UserError
+from allsky.files import write_text
+from allsky.models.card import ModelCard
+from allsky.recipes.recipe import Recipe
+from allsky.store.record import Split
+
+# These change where and how fast a run goes, and not what it learns. The store may move, because
+# its fingerprint is checked.
+_FREE_TO_CHANGE = (
+    "preset",
+    "run.",
+    "cluster.",
+    "data.store",
+    "train.micro_batch_size",
+    "train.recompute",
+    "train.compile",
+    "train.checkpoint_every",
+    "train.keep_checkpoints",
+    "train.validate_every",
+    "train.log_every",
+)
+
+
+class RunResult(Settings):
+    """What a finished run reports."""
+
+    run_id: str
+    name: str
+    model: str
+    """The URI of the registered version."""
+    folder: str
+    picture: str | None
+    step: int
+    resumed_from: int
+    val_loss: float
+    synthetic: bool
+
+
+class RunState(Settings):
+    """All that was decided when the run began."""
+
+    format_version: int = 1
+    recipe: Recipe
+    card: ModelCard
+    counts: dict[Split, int]
+    """The store's splits as they were: a run keeps the length that it started with."""
+    parent_folder: Path | None = None
+    run_id: str | None = None
+    result: RunResult | None = None
+
+    def require_same(self, recipe: Recipe) -> None:
+        """Refuse to go on under a recipe that would learn something else."""
+        before, now = flatten(self.recipe), flatten(recipe)
+        changed = [
+            f"{key} was {before.get(key)} and is now {now.get(key)}"
+            for key in before | now
+            if before.get(key) != now.get(key) and not key.startswith(_FREE_TO_CHANGE)
+        ]
+        if changed:
+            raise UserError(
+                f"The run '{recipe.run.name}' exists with another recipe: {'; '.join(changed)}. "
+                "Use its settings to resume it, or choose a new run.name."
+            )
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """Where the parts of a run are kept."""
+
+    path: Path
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    @property
+    def pictures(self) -> Path:
+        return self.path / "pictures"
+
+    def read_state(self) -> RunState | None:
+        file = self.path / "run.json"
+        return parse_versioned(RunState, file.read_bytes(), file) if file.exists() else None
+
+    def write_state(self, state: RunState) -> None:
+        write_text(self.path / "run.json", state.model_dump_json(indent=2))

@@ -1,0 +1,45 @@
+"""The connection to MLflow: the user's server, or else a SQLite file under `ALLSKY_HOME`."""
+
+import logging
+import os
+from typing import TYPE_CHECKING
+
+from filelock import FileLock
+
+from allsky.files import home
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+EXPERIMENT = "allsky"
+QUIET_MLFLOW = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+}
+"""MLflow otherwise contacts outside addresses, and prints to standard output."""
+
+
+def tracking_uri() -> str:
+    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{home() / 'mlflow.db'}"
+
+
+def connect() -> tuple["MlflowClient", str]:
+    """A client, and the id of the experiment that holds allsky's runs."""
+    for name, value in QUIET_MLFLOW.items():
+        os.environ.setdefault(name, value)
+    from mlflow import MlflowClient
+
+    for logger in ("mlflow", "alembic"):
+        logging.getLogger(logger).setLevel(logging.ERROR)
+    uri = tracking_uri()
+    home().mkdir(parents=True, exist_ok=True)
+    # Processes that create the database at the same moment crash each other.
+    with FileLock(home() / "mlflow.lock"):
+        client = MlflowClient(uri, uri)
+        if experiment := client.get_experiment_by_name(EXPERIMENT):
+            return client, experiment.experiment_id
+        # Without a server, artifacts would go to `mlruns` in whatever the working folder is.
+        artifacts = None if uri.startswith("http") else str(home() / "artifacts")
+        return client, client.create_experiment(EXPERIMENT, artifacts)

@@ -1,0 +1,86 @@
+"""One MLflow run, which keeps its id and one point per step across restarts."""
+
+import subprocess
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from allsky import __version__
+from allsky.errors import UserError
+from allsky.tracking.client import connect
+
+_FLUSH_EVERY_S = 5.0
+
+
+def code_version() -> str:
+    """The package's version, with its commit if it runs from a checkout."""
+    checkout = Path(__file__).parents[3]
+    if not (checkout / ".git").exists():
+        return __version__
+    command = ["git", "-C", str(checkout), "describe", "--always", "--dirty", "--abbrev=12"]
+    commit = subprocess.run(command, capture_output=True, text=True).stdout.strip()
+    return f"{__version__}+{commit}" if commit else __version__
+
+
+def create_run(name: str, parameters: Mapping[str, object], tags: Mapping[str, str]) -> str:
+    """Start a run, and return its id."""
+    client, experiment_id = connect()
+    from mlflow.entities import Param
+
+    run_id = client.create_run(experiment_id, run_name=name, tags=dict(tags)).info.run_id
+    client.log_batch(run_id, params=[Param(k, str(v)) for k, v in parameters.items()])
+    return run_id
+
+
+class TrackedRun:
+    """Metrics are buffered, because each call to MLflow costs milliseconds."""
+
+    def __init__(self, run_id: str) -> None:
+        """Go on with a run that exists."""
+        self.client, _ = connect()
+        from mlflow.exceptions import MlflowException
+
+        self.id = run_id
+        try:
+            data = self.client.get_run(run_id).data
+            self.client.update_run(run_id, status="RUNNING")
+        except MlflowException as error:
+            raise UserError(
+                f"MLflow cannot go on with run {run_id}. Use the MLFLOW_TRACKING_URI and "
+                f"ALLSKY_HOME that it began with, or choose a new run.name. ({error.message})"
+            ) from None
+        self._logged_steps = {
+            name: {point.step for point in self.client.get_metric_history(run_id, name)}
+            for name in data.metrics
+        }
+        self._pending: list[tuple[str, float, int, int]] = []
+        self._flushed_at_s = time.monotonic()
+
+    def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Steps that a resumed run replays are not logged again."""
+        now_ms = int(time.time() * 1000)
+        self._pending += [
+            (name, value, now_ms, step)
+            for name, value in metrics.items()
+            if step not in self._logged_steps.get(name, ())
+        ]
+        if time.monotonic() - self._flushed_at_s > _FLUSH_EVERY_S:
+            self.flush()
+
+    def flush(self) -> None:
+        from mlflow.entities import Metric
+
+        self.client.log_batch(self.id, metrics=[Metric(*point) for point in self._pending])
+        self._pending, self._flushed_at_s = [], time.monotonic()
+
+    def log_file(self, file: Path, folder: str | None = None) -> None:
+        self.client.log_artifact(self.id, str(file), folder)
+
+    def set_tags(self, tags: Mapping[str, object]) -> None:
+        from mlflow.entities import RunTag
+
+        self.client.log_batch(self.id, tags=[RunTag(k, str(v)) for k, v in tags.items()])
+
+    def end(self, status: str) -> None:
+        self.flush()
+        self.client.set_terminated(self.id, status)
