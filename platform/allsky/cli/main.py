@@ -164,7 +164,7 @@ def export_weights(
 
 @app.command()
 def bench(
-    name: Annotated[str, typer.Argument(help="svtoa-step, loader or overhead.")],
+    name: Annotated[str, typer.Argument(help="svtoa-step, loader, overhead or memory.")],
     size: Literal["small", "large"] = "small",
     as_json: Json = False,
 ) -> None:

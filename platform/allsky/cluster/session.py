@@ -39,7 +39,8 @@ _MAX_OBJECT_STORE_BYTES = 4 << 30
 
 
 @contextmanager
-def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set environment variables for the length of a block."""
     before = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
     try:
@@ -66,7 +67,7 @@ def ray_session() -> Iterator[None]:
     address = os.environ.get("RAY_ADDRESS", "local")
     private = address in ("", "local")
     # Ray reads some of these when it is first imported.
-    with _environment(_WORKER_VARIABLES | (_PRIVATE_RAY if private else {})):
+    with environment(_WORKER_VARIABLES | (_PRIVATE_RAY if private else {})):
         import ray
 
         if ray.is_initialized():
@@ -102,7 +103,7 @@ def _started_privately() -> Iterator[None]:
     worker_variables = {"HOME": str(Path.home())}
     with tempfile.TemporaryDirectory(prefix="allsky-ray-") as private_home:
         write_private_home(Path(private_home))
-        with _environment({"HOME": private_home}):
+        with environment({"HOME": private_home}):
             ray.init(
                 "local",
                 include_dashboard=False,

@@ -91,7 +91,15 @@ class MaskedImage:
         cells = model.predict_cells(
             example.chips, example.mask, example.tokens, example.drop_path_draws
         )
-        return ((cells - example.targets).abs() * example.weights).sum()
+        errors = (cells - example.targets) * example.weights
+        if not (self.settings.smoothing and errors.requires_grad):
+            return errors.abs().sum()
+        # L1's gradient jumps at zero, so rounding alone flips it for a few pixels in every batch,
+        # and Adam makes a full step of each flip: runs on different worker counts would part within
+        # ten steps. The value stays plain L1.
+        plain = errors.detach()
+        smooth = (errors * (plain / self.settings.smoothing).clamp_(-1, 1)).sum()
+        return plain.abs().sum() + (smooth - smooth.detach())
 
     def picture(self, model: SatVision, example: MaskedChips) -> Picture:
         chips, mask = example.chips[:_PICTURED_CHIPS], example.mask[:_PICTURED_CHIPS]

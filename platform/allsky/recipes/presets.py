@@ -29,7 +29,7 @@ def _svtoa_paper(size: str, batch_size: int, rate: float) -> Recipe:
         preset=f"svtoa-{size}-paper",
         data=DataSettings(scaling="min-max"),
         model=SWIN_SIZES[size],
-        objective=MaskedImageSettings(),
+        objective=MaskedImageSettings(smoothing=0),
         optimizer=OptimizerSettings(
             rate=rate, warmup_share=0.3, start_rate_share=2 / 3, final_rate_share=2 / 3
         ),
@@ -42,12 +42,12 @@ PRESETS = {
     for recipe in (
         _svtoa(
             "tiny",
-            1e-3,
+            5e-4,
             TrainSettings(steps=300, batch_size=8, validate_every=100, checkpoint_every=100),
             store=DEMO_ABI,
         ),
-        _svtoa("small", 1e-3, TrainSettings(epochs=50, batch_size=256)),
-        _svtoa("base", 6e-4, TrainSettings(epochs=50, batch_size=1024)),
+        _svtoa("small", 5e-4, TrainSettings(epochs=50, batch_size=256)),
+        _svtoa("base", 5e-4, TrainSettings(epochs=50, batch_size=1024)),
         _svtoa("large", 4e-4, TrainSettings(epochs=50, batch_size=2048)),
         _svtoa_paper("huge", batch_size=2048, rate=3e-4),
         _svtoa_paper("giant", batch_size=16384, rate=0.00159727),

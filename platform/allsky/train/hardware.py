@@ -60,7 +60,7 @@ def free_memory_bytes(world: World) -> int:
 
 def state_bytes(parameters: int, dtype: torch.dtype, cluster: ClusterSettings, ranks: int) -> float:
     """Device memory for weights, gradients and the optimiser's state, on one worker."""
-    stage = 0 if cluster.workers == 0 else cluster.zero
+    stage = cluster.stage(ranks)
     weights = 4 / (ranks if stage == 3 else 1)
     gradients = 4 / (ranks if stage >= 2 else 1)
     # ZeRO adds a master copy of its partition, and a flat copy of that partition's gradient.
@@ -111,7 +111,7 @@ def fit_to_hardware(
     work = sample_values(0) * share * steps
     pays = work > _COMPILE_FROM_VALUES["cpu" if world.device.type == "cpu" else "gpu"]
     # ZeRO-3 gathers weights in hooks on every layer, each of which would end a compiled graph.
-    pays &= cluster.workers == 0 or cluster.zero < 3
+    pays &= cluster.stage(world.size) < 3
     return Fit(
         compute_type=dtype,
         micro_batch_size=math.ceil(share / math.ceil(share / largest)),

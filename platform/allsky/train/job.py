@@ -105,7 +105,9 @@ class Job:
             "parameters": parameters,
             "device": world.device.type,
             "workers": world.size,
-            "engine": "plain" if self.cluster.workers == 0 else f"ZeRO-{self.cluster.zero}",
+            "engine": "plain"
+            if self.cluster.workers == 0
+            else f"ZeRO-{self.cluster.stage(world.size)}",
         }
         report(Started(first_step, self.steps, setup))
         loop = Loop(

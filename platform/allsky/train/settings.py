@@ -89,14 +89,22 @@ class ClusterSettings(Settings):
 
     workers: int | None = Field(None, ge=0, le=1 << 16)
     """By default one per GPU, or one in all without GPUs. 0: in this process, without Ray."""
-    zero: int = Field(2, ge=0, le=3)
-    """The ZeRO stage. Workers share the optimiser's state at 1, gradients at 2, weights at 3."""
+    zero: int | None = Field(None, ge=0, le=3)
+    """The ZeRO stage: workers share the optimiser's state at 1, gradients at 2 and weights at 3."""
     offload: bool = False
     """Keep the optimiser's state, and at stage 3 the weights too, in the host's memory."""
     device: Literal["auto", "cpu", "gpu"] = "auto"
     """`auto` uses GPUs if there are any."""
     start_timeout_s: float = Field(120, gt=0)
     """How long to wait for a busy cluster to free the resources that the run needs."""
+
+    def stage(self, ranks: int) -> int:
+        """By default 2, or 0 for a lone worker, which has no one to share with."""
+        if self.workers == 0:
+            return 0
+        if self.zero is None:
+            return 2 if ranks > 1 or self.offload else 0
+        return self.zero
 
     @model_validator(mode="after")
     def _offload_needs_zero(self) -> Self:

@@ -20,9 +20,9 @@ class ZeroEngine(Engine):
     """ZeRO stages 0 to 3, in a process group that already exists."""
 
     def __init__(self, model: nn.Module, optimizer: Optimizer, settings: ClusterSettings) -> None:
-        self.settings = settings
+        self.stage, self.offload = settings.stage(optimizer.world.size), settings.offload
         super().__init__(model, optimizer)
-        self.replicated = settings.zero == 0
+        self.replicated = self.stage == 0
 
     def _start(self, model: nn.Module) -> None:
         if self.world.device.type == "cpu":
@@ -40,10 +40,11 @@ class ZeroEngine(Engine):
             config=self._config(sum(piece.count for piece in whole)),
         )
         self.module = self._engine
-        if self.settings.zero == 0:
+        if self.stage == 0:
+            self._engine.enable_backward_allreduce = self.world.size > 1
             self.optimizer.bind(whole)
             return
-        own_piece = _stage_3_piece if self.settings.zero == 3 else _stage_1_or_2_piece
+        own_piece = _stage_3_piece if self.stage == 3 else _stage_1_or_2_piece
 
         def scaled_norm() -> Tensor:
             norm = torch.inf if zero.overflow else zero._global_grad_norm
@@ -55,14 +56,14 @@ class ZeroEngine(Engine):
         on_gpu = self.world.device.type != "cpu"
         bucket = min(_MAX_BUCKET_ELEMENTS, 2 * parameter_count)
         zero: dict[str, Any] = {
-            "stage": self.settings.zero,
+            "stage": self.stage,
             "overlap_comm": on_gpu,
             "reduce_bucket_size": bucket,
             "allgather_bucket_size": bucket,
         }
-        if self.settings.offload:
+        if self.offload:
             zero["offload_optimizer"] = {"device": "cpu", "pin_memory": on_gpu}
-            if self.settings.zero == 3:
+            if self.stage == 3:
                 zero["offload_param"] = zero["offload_optimizer"]
         return {
             # The loop does the batching and the averaging, and the optimiser the clipping.

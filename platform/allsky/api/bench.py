@@ -1,0 +1,50 @@
+"""Running a benchmark."""
+
+import os
+import platform
+import tempfile
+from dataclasses import asdict
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from allsky.api.progress import Progress, silently
+from allsky.api.train import train
+from allsky.bench.race import Race, Size
+from allsky.errors import UserError, unknown
+
+BENCHMARKS = ("svtoa-step", "loader", "overhead", "memory")
+
+
+def bench(name: str, size: Size = "small", *, progress: Progress = silently) -> dict[str, Any]:
+    """Time ours and the baseline in turns, on the same synthetic input."""
+    if name not in BENCHMARKS:
+        raise unknown("benchmark", name, BENCHMARKS)
+    try:
+        module = import_module(f"allsky.bench.{name.replace('-', '_')}")
+    except ModuleNotFoundError as error:
+        raise UserError(
+            f"This benchmark's baseline needs {error.name}. In a clone of allsky, run "
+            "`pip install -c constraints.txt '.[bench]'`."
+        ) from None
+    with tempfile.TemporaryDirectory(prefix="allsky-bench-") as folder:
+        results = module.run(Race(size, Path(folder), progress, train))
+    return {
+        "benchmark": name,
+        "size": size,
+        "synthetic": True,
+        "hardware": _hardware(),
+        "results": [asdict(result) for result in results],
+    }
+
+
+def _hardware() -> str:
+    import torch
+
+    from allsky.train.world import local_device
+
+    cpus = f"{os.cpu_count()} {platform.machine()} CPUs ({torch.backends.cpu.get_cpu_capability()})"
+    if (device := local_device()).type == "cpu":
+        return cpus
+    name = getattr(torch.get_device_module(device), "get_device_name", lambda: device.type)()
+    return f"{name} and {cpus}"

@@ -1,0 +1,54 @@
+"""SYNTHETIC stores and jobs for the benchmarks, whose speed does not depend on pixel values."""
+
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from allsky.channels import MODIS
+from allsky.models.card import Scaling
+from allsky.prepare.chips import Block, write_chips
+from allsky.recipes.assemble import make_job, plan_run
+from allsky.recipes.presets import load_recipe
+from allsky.recipes.state import RunFolder
+from allsky.store.packing import CHIP_PX, pack
+from allsky.train.job import Job
+
+_BLOCK_CHIPS = 16
+
+
+def noise_chips(count: int) -> Iterator[np.ndarray]:
+    """Blocks of float32 (chip, channel, y, x), uniform over each band's usual range."""
+    low, span = (np.float32(values)[:, None, None] for _, values in Scaling.released(MODIS))
+    generator = np.random.default_rng(0)
+    for start in range(0, count, _BLOCK_CHIPS):
+        shape = (min(_BLOCK_CHIPS, count - start), len(MODIS), CHIP_PX, CHIP_PX)
+        yield low + span * generator.random(shape, np.float32)
+
+
+@dataclass(frozen=True)
+class _Noise:
+    count: int
+    id: str = "noise"
+    files: tuple[Path, ...] = ()
+    missing_channels: tuple[str, ...] = ()
+    time: None = None
+
+    def blocks(self) -> Iterator[Block]:
+        return (Block({"chips": pack(chips)}, synthetic=True) for chips in noise_chips(self.count))
+
+
+def noise_store(folder: Path, count: int) -> Path:
+    """A chip store of `noise_chips`."""
+    write_chips([_Noise(count)], MODIS, folder / f"noise-{count}.zarr")
+    return folder / f"noise-{count}.zarr"
+
+
+def bare_job(preset: str, store: Path, changes: Mapping[str, Any]) -> Job:
+    """A job for the plain engine in this process, kept beside its store."""
+    recipe = load_recipe(preset, {**changes, "run.name": "bench", "cluster.workers": 0})
+    folder = RunFolder(Path(tempfile.mkdtemp(dir=store.parent)))
+    return make_job(recipe, plan_run(recipe, store, None), store, folder)
