@@ -22,11 +22,14 @@ def mix(*parts: ArrayLike | str) -> np.ndarray:
     state = np.zeros(1, np.uint64)
     for part in parts:
         word = int.from_bytes(part.encode()[:8]) if isinstance(part, str) else part
-        state = (state ^ np.asarray(word).astype(np.uint64)) + _GOLDEN_RATIO
-        state = (state ^ (state >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-        state = (state ^ (state >> 27)) * np.uint64(0x94D049BB133111EB)
-        state ^= state >> 31
+        state = _scramble((state ^ np.asarray(word).astype(np.uint64)) + _GOLDEN_RATIO)
     return state
+
+
+def _scramble(state: np.ndarray) -> np.ndarray:
+    state = (state ^ (state >> 30)) * 0xBF58476D1CE4E5B9
+    state = (state ^ (state >> 27)) * 0x94D049BB133111EB
+    return state ^ (state >> 31)
 
 
 def uniform(keys: np.ndarray, purpose: str, count: int) -> np.ndarray:
@@ -41,14 +44,13 @@ def permute(places: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
     beyond `size`.
     """
     half_bits = max(2, ((size - 1).bit_length() + 1) // 2)
-    low_bits = np.uint64((1 << half_bits) - 1)
-    keys = np.broadcast_to(keys, places.shape)
+    round_keys = mix(np.broadcast_to(keys, places.shape), np.arange(_FEISTEL_ROUNDS)[:, None])
     result = places.astype(np.uint64)
     pending = np.arange(len(places))
     while len(pending):
-        left, right = result[pending] >> half_bits, result[pending] & low_bits
-        for round_key in mix(keys[pending], np.arange(_FEISTEL_ROUNDS)[:, None]):
-            left, right = right, left ^ (mix(round_key ^ right) & low_bits)
+        left, right = np.divmod(result[pending], 1 << half_bits)
+        for round_key in round_keys[:, pending]:
+            left, right = right, left ^ (_scramble(round_key + right) >> (64 - half_bits))
         result[pending] = (left << half_bits) | right
         pending = pending[result[pending] >= size]
     return result.astype(np.int64)

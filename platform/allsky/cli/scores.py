@@ -13,7 +13,8 @@ def print_evaluation(evaluation: "Evaluation") -> None:
     """A table per task, with the methods side by side."""
     print(
         f"{evaluation.model} on {evaluation.samples} {evaluation.split} samples of data "
-        f"{evaluation.data_fingerprint}\nProtocol: {evaluation.protocol}. In brackets: 95% interval."
+        f"{evaluation.data_fingerprint}\n"
+        f"Protocol: {evaluation.protocol}. In brackets: 95% interval."
     )
     for task in dict.fromkeys(score.task for score in evaluation.scores):
         cells = {(s.metric, s.method): _cell(s) for s in evaluation.scores if s.task == task}

@@ -12,7 +12,6 @@ from scipy import fft, special
 
 from allsky.sources.abi_files import FULL_DISK_PX, PIXEL_RAD, SYNTHETIC_ATTRIBUTE
 
-
 _FILL, _TOP_COUNT = 16383, 16382
 _PLANCK_C1, _PLANCK_C2 = 1.191042e-5, 1.4387752  # for radiance per wavenumber
 

@@ -15,6 +15,7 @@ from allsky.inference.evaluation import Evaluation
 from allsky.metrics.intervals import GroupSums
 from allsky.metrics.ssim import MARGIN_PX, ssim_map
 from allsky.models.card import Scaling
+from allsky.models.kernels import fast_linear_layers
 from allsky.models.svtoa import SatVision
 from allsky.objectives.augment import decode
 from allsky.objectives.masked_image import draw_masks, pixel_mask
@@ -117,8 +118,10 @@ def _statistics(model: SatVision, batch: Batch) -> dict[str, np.ndarray]:
     chips = decode(batch["chips"], device)
     mask = torch.tensor(draw_masks(batch["key"], MASK_RATIO), device=device)
     truth, hidden = (chips - low) / span, pixel_mask(mask)
+    with fast_linear_layers(device):
+        reconstruction = model.reconstruct(chips, mask)
     outputs = {
-        "model": (model.reconstruct(chips, mask) - low) / span,
+        "model": (reconstruction - low) / span,
         "interpolation": interpolate(truth, hidden),
     }
     if not outputs["model"].isfinite().all():

@@ -17,7 +17,6 @@ from typing import Any
 
 import numpy as np
 import zarr
-from zarr.codecs import BytesCodec, Crc32cCodec
 
 from allsky.errors import UserError, listing
 from allsky.files import exclusive, require_absent, staged
@@ -195,13 +194,13 @@ def _create_array(group: zarr.Group, name: str, variable: Variable, first_dimens
     sizes = tuple(variable.dimensions.values())
     options: dict[str, Any] = {"chunks": (_COORDINATE_CHUNK_ROWS,)}
     if sizes:
-        # Uncompressed: the best codec saves a quarter of the bytes and halves the reading speed.
+        # Raw bytes: a checksum per sample would halve the reading speed, and so would a codec that
+        # saves a quarter of the space. Each shard's index has a checksum, which catches a cut.
         sample_bytes = math.prod(sizes) * np.dtype(variable.dtype).itemsize
         options = {
             "chunks": (1, *sizes),
             "shards": (max(1, _SHARD_BYTES // sample_bytes), *sizes),
-            "serializer": BytesCodec(),
-            "compressors": Crc32cCodec(),
+            "compressors": None,
         }
     group.create_array(
         name,

@@ -18,9 +18,9 @@ _LEAST_EFFICIENT_MICRO_BATCH = 8
 # For the layers outside the blocks, the backward pass's temporaries, and fragmentation.
 _ACTIVATION_MARGIN = 1.3
 _USABLE_MEMORY_SHARE = 0.85
-# Compiling takes a minute or two and saves about a tenth of a step on a CPU, and more on a GPU. It
-# pays from these amounts of work per worker, in activation values.
-_COMPILE_FROM_VALUES = {"cpu": 2e11, "gpu": 5e12}
+# Compiling takes a minute or two, which a GPU worker wins back from about this many activation
+# values (some minutes of work). On a CPU it would displace `fast_linear_layers`, and lose.
+_COMPILE_FROM_VALUES = 1e13
 
 
 @dataclass(frozen=True)
@@ -108,8 +108,7 @@ def fit_to_hardware(
             "preset, more workers with cluster.zero=3, or cluster.offload=true on GPUs."
         )
 
-    work = sample_values(0) * share * steps
-    pays = work > _COMPILE_FROM_VALUES["cpu" if world.device.type == "cpu" else "gpu"]
+    pays = world.device.type != "cpu" and sample_values(0) * share * steps > _COMPILE_FROM_VALUES
     # ZeRO-3 gathers weights in hooks on every layer, each of which would end a compiled graph.
     pays &= cluster.stage(world.size) < 3
     return Fit(

@@ -91,12 +91,11 @@ class Job:
         )
         model = self._model(checkpoint).to(world.device)
         parameters = sum(parameter.numel() for parameter in model.parameters())
-        fit.apply(model)
         optimizer = Optimizer(model, self.optimizer, world, fit.compute_type)
         if self.cluster.workers == 0:
-            engine = Engine(model, optimizer)
+            engine = Engine(model, optimizer, fit)
         else:
-            engine = ZeroEngine(model, optimizer, self.cluster)
+            engine = ZeroEngine(model, optimizer, fit, self.cluster)
         if checkpoint:
             checkpoint.restore(optimizer)
 

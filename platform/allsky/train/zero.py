@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from allsky.train.engine import Engine
+from allsky.train.hardware import Fit
 from allsky.train.optimizer import Optimizer
 from allsky.train.pieces import Piece, whole_pieces
 from allsky.train.settings import ClusterSettings
@@ -19,9 +20,11 @@ _MAX_BUCKET_ELEMENTS = 50_000_000
 class ZeroEngine(Engine):
     """ZeRO stages 0 to 3, in a process group that already exists."""
 
-    def __init__(self, model: nn.Module, optimizer: Optimizer, settings: ClusterSettings) -> None:
+    def __init__(
+        self, model: nn.Module, optimizer: Optimizer, fit: Fit, settings: ClusterSettings
+    ) -> None:
         self.stage, self.offload = settings.stage(optimizer.world.size), settings.offload
-        super().__init__(model, optimizer)
+        super().__init__(model, optimizer, fit)
         self.replicated = self.stage == 0
 
     def _start(self, model: nn.Module) -> None:

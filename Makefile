@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: demo test test-quick test-slow check format install constraints
+
+demo: install  ## Train and register a small model on synthetic data
+	$(BIN)/allsky demo
+
+test: install  ## Everything but the long tests
+	$(BIN)/pytest -m "not slow"
+
+test-quick: install  ## What needs no other process
+	$(BIN)/pytest -m "not slow and not processes"
+
+test-slow: install  ## Long training runs, compilation and the benchmarks
+	$(BIN)/pytest -m slow
+
+check: install  ## Style, types and layers
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: install
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt pip
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+constraints:  ## Pin what .venv holds now
+	$(BIN)/pip freeze --all --exclude-editable > constraints.txt

@@ -1,0 +1,121 @@
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import allsky
+from allsky.api.prepare import prepare_abi
+from allsky.api.train import train
+from allsky.channels import ABI, MODIS, locate
+from allsky.errors import UserError
+from allsky.tracking.client import connect
+from support import MICRO, tracked_history
+
+
+@pytest.fixture
+def run(chip_store, request):
+    """Trains in this process, under a name that is the test's own."""
+
+    def run(changes=None, **options):
+        base = {"data.store": str(chip_store), "cluster.workers": 0, "run.name": request.node.name}
+        return train("svtoa-tiny", MICRO | base | (changes or {}), **options)
+
+    return run
+
+
+def stop_after(step):
+    def progress(done, total, note=""):
+        if done > step:
+            raise KeyboardInterrupt
+
+    return progress
+
+
+def test_a_run_is_tracked_and_its_model_registered(run):
+    result = run()
+    client, _ = connect()
+    tracked = client.get_run(result.run_id)
+    model = allsky.load(f"models:/{result.name}/latest")
+    assert tracked.info.status == "FINISHED"
+    assert tracked.data.params["train.batch_size"] == "4"
+    assert tracked.data.tags["data_fingerprint"] == model.card.data_fingerprint
+    assert tracked.data.tags["code_version"].startswith(allsky.__version__)
+    assert tracked.data.tags["synthetic"] == "true"
+    logged = {"loss", "val_loss", "learning_rate", "grad_norm", "samples_per_s", "data_wait_share"}
+    assert logged <= tracked.data.metrics.keys()
+    assert len(client.list_artifacts(result.run_id, "pictures")) == 2
+    assert Path(result.picture).stat().st_size > 10_000
+    assert (model.card.val_loss, model.card.channels) == (result.val_loss, ABI)
+
+    client.set_registered_model_alias(result.name, "best", "1")
+    assert allsky.load(f"models:/{result.name}@best").card == model.card
+    with pytest.raises(UserError, match="no version 2"):
+        allsky.load(f"models:/{result.name}/2")
+    with pytest.raises(UserError, match=f"Did you mean '{result.name}'"):
+        allsky.load(f"models:/{result.name}x/latest")
+
+    assert run() == result
+    assert len(client.search_model_versions(f"name = '{result.name}'")) == 1
+    with pytest.raises(UserError, match=r"train\.steps was 6 and is now 7"):
+        run({"train.steps": 7})
+
+
+def test_a_run_resumes_as_one_run_even_after_its_store_moved_and_grew(run, abi_files, tmp_path):
+    prepare_abi(abi_files / "day", tmp_path / "store")
+    changes = {
+        "data.store": str(tmp_path / "store"),
+        "train.checkpoint_every": 2,
+        "train.log_every": 1,
+    }
+    undisturbed = run(changes | {"run.name": "undisturbed"})
+    with pytest.raises(KeyboardInterrupt):
+        run(changes, progress=stop_after(2))
+
+    prepare_abi(abi_files / "night", tmp_path / "other", allow_missing=["abi_c02"])
+    with pytest.raises(UserError, match="began on other data"):
+        run(changes | {"data.store": str(tmp_path / "other")})
+    shutil.move(tmp_path / "store", tmp_path / "moved")
+    prepare_abi(abi_files, tmp_path / "moved", allow_missing=["abi_c02"])
+    resumed = run(changes | {"data.store": str(tmp_path / "moved")})
+    assert (resumed.resumed_from, resumed.val_loss) == (2, undisturbed.val_loss)
+    assert tracked_history(resumed.run_id)["loss"] == tracked_history(undisturbed.run_id)["loss"]
+
+
+def test_unnamed_runs_are_new_runs(run):
+    first, second = (run({"run.name": None, "train.steps": 1}) for _ in range(2))
+    assert first.name != second.name
+
+
+def test_a_child_starts_from_its_parents_weights_scaling_and_history(run, abi_files, tmp_path):
+    parent = run({"run.name": "parent", "data.channels": "modis_31,modis_2"})
+    parent_model = allsky.load(parent.model)
+    assert parent_model.card.channels == ("abi_c14", "abi_c03")
+
+    prepare_abi(abi_files / "day", tmp_path / "store")
+    changes = {"data.store": str(tmp_path / "store"), "model.width": 16, "optimizer.rate": 1e-9}
+    child = allsky.load(run(changes | {"train.init_from": parent.model}).model)
+    assert child.card.scaling == parent_model.card.scaling
+    assert set(child.card.footprints) == set(parent_model.card.footprints)
+    torch.testing.assert_close(child.state_dict(), parent_model.state_dict(), atol=1e-6, rtol=0)
+
+
+def test_a_diverged_run_is_marked_failed_and_registers_nothing(run):
+    with pytest.raises(UserError, match="not finite"):
+        run({"optimizer.rate": 1e30, "run.name": "diverged"})
+    client, experiment = connect()
+    (tracked,) = client.search_runs([experiment], "run_name = 'diverged'")
+    assert tracked.info.status == "FAILED"
+    assert not client.search_model_versions("name = 'diverged'")
+
+
+def test_stores_that_cannot_be_trained_on_are_named(run, abi_files, tmp_path):
+    prepare_abi(abi_files / "day", tmp_path / "test-only", split="test")
+    for store, message in [("test-only", "no 'train' samples"), ("absent", "no store at")]:
+        with pytest.raises(UserError, match=message):
+            run({"data.store": str(tmp_path / store)})
+    with pytest.raises(UserError, match="needs data"):
+        train("svtoa-giant-paper")
+    with pytest.raises(UserError, match="lacks abi_c13"):
+        run({"data.channels": "abi_c13"})
+    assert locate(MODIS, ABI, "here") == tuple(range(14))

@@ -1,0 +1,103 @@
+"""The whole product on real Ray, as users start it."""
+
+import ipaddress
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import psutil
+import pytest
+
+import allsky
+from allsky.api.train import train
+from allsky.tracking.client import connect
+from servers import mlflow_server, ray_head
+from support import (
+    MICRO,
+    REPOSITORY,
+    assert_same_run,
+    job_for,
+    json_from,
+    run_command,
+    run_plain,
+    tracked_history,
+)
+
+pytestmark = pytest.mark.processes
+
+
+def assignments(store, changes):
+    return [f"{key}={value}" for key, value in (MICRO | {"data.store": store} | changes).items()]
+
+
+def registered(name):
+    client, _ = connect()
+    (version,) = client.search_model_versions(f"name = '{name}'")
+    return tracked_history(version.run_id), allsky.load(f"models:/{name}/latest").state_dict()
+
+
+def test_a_job_fits_two_workers_on_one_cpu_and_refuses_what_never_can(chip_store, tmp_path):
+    job = ("python", "jobs/pretrain_svtoa.py")
+    with ray_head(tmp_path, cpus=1, cwd=REPOSITORY) as submit:
+        changes = {"cluster.workers": 2, "cluster.zero": 2, "run.name": "submitted"}
+        fitted = submit(*job, *assignments(chip_store, changes))
+        refused = submit(*job, *assignments(chip_store, {"cluster.workers": 64}))
+    assert fitted.returncode == 0, fitted.stdout
+    assert_same_run(run_plain(job_for(chip_store, tmp_path / "plain")), registered("submitted"))
+    assert "exit code 2" in refused.stdout
+    assert "hold at most 4" in refused.stdout
+    assert "Traceback" not in fitted.stdout + refused.stdout
+
+
+def test_a_killed_private_run_stays_local_and_resumes_on_other_workers(chip_store, tmp_path):
+    changes = {"train.steps": 40, "train.checkpoint_every": 10, "train.validate_every": 10}
+    words = assignments(chip_store, changes | {"run.name": "killed", "run.storage": tmp_path})
+    command = [sys.executable, "-m", "allsky", "train", "svtoa-tiny", *words, "cluster.workers=1"]
+    driver = psutil.Popen(command, stderr=subprocess.DEVNULL)
+    while not list(tmp_path.glob("killed/checkpoints/step-*")):
+        assert driver.poll() is None
+        time.sleep(0.05)
+    family, peers = driver.children(recursive=True), set()
+    for process in family:
+        with suppress(psutil.NoSuchProcess):
+            process.suspend()
+    for process in [driver, *family]:
+        with suppress(psutil.NoSuchProcess):
+            peers |= {link.raddr.ip for link in process.net_connections() if link.raddr}
+            process.kill()
+    assert all(ipaddress.ip_address(peer.removeprefix("::ffff:")).is_loopback for peer in peers)
+
+    finished = run_command(
+        "train", "svtoa-tiny", *words, "cluster.workers=2", "cluster.zero=3", "--json"
+    )
+    assert 10 <= json_from(finished)["resumed_from"] < 40
+    assert "Warning" not in finished.stderr
+    history, weights = registered("killed")
+    assert list(history["loss"]) == list(range(1, 41))
+    assert_same_run(run_plain(job_for(chip_store, tmp_path / "plain", changes)), (history, weights))
+
+
+def test_a_mistake_found_by_a_worker_exits_2_without_a_traceback(chip_store):
+    finished = run_command(
+        "train", "svtoa-tiny", *assignments(chip_store, {"optimizer.rate": 1e30})
+    )
+    assert finished.returncode == 2
+    assert "not finite" in finished.stderr
+    assert "Traceback" not in finished.stderr
+
+
+def test_a_tracking_server_is_honoured_and_its_models_download(chip_store, tmp_path, monkeypatch):
+    with mlflow_server(tmp_path) as address:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", address)
+        result = train("svtoa-tiny", MICRO | {"data.store": str(chip_store), "cluster.workers": 0})
+        assert allsky.load(result.model).card == allsky.load(result.folder).card
+    assert list(tmp_path.rglob("model.safetensors"))
+
+
+@pytest.mark.slow
+def test_the_demo_registers_a_model_that_has_learnt(tmp_path):
+    result = json_from(run_command("demo", "--json", timeout=600))
+    val_loss = tracked_history(result["run_id"])["val_loss"]
+    assert result["synthetic"]
+    assert val_loss[300] < 0.7 * val_loss[0]

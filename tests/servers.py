@@ -1,0 +1,77 @@
+"""Real servers on loopback, started and stopped by the tests."""
+
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from allsky.cluster.session import write_private_home
+
+BIN = Path(sys.executable).parent
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def serving(command, port, log, **options):
+    with log.open("w") as output:
+        server = psutil.Popen(list(map(str, command)), stdout=output, stderr=output, **options)
+    try:
+        deadline = time.monotonic() + 120
+        while True:
+            assert server.poll() is None and time.monotonic() < deadline, log.read_text()
+            with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+                break
+            time.sleep(0.3)
+        yield
+    finally:
+        family = [server, *server.children(recursive=True)] if server.poll() is None else []
+        for process in family:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(family, timeout=5)
+
+
+@contextmanager
+def ray_head(folder, cpus, cwd):
+    """Yields a function that runs a command under `ray job submit`."""
+    write_private_home(folder)
+    dashboard, agent = free_port(), free_port()
+    env = os.environ | {
+        "HOME": str(folder),
+        "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(16),
+    }
+    command = [BIN / "ray", "start", "--head", "--block", f"--num-cpus={cpus}", "--num-gpus=0"]
+    command += [f"--port={free_port()}", f"--dashboard-port={dashboard}"]
+    command += [f"--dashboard-agent-listen-port={agent}", "--object-store-memory=500000000"]
+
+    def submit(*entrypoint):
+        address = f"--address=http://127.0.0.1:{dashboard}"
+        arguments = [BIN / "ray", "job", "submit", address, "--", *map(str, entrypoint)]
+        return subprocess.run(arguments, env=env, capture_output=True, text=True, timeout=400)
+
+    with serving(command, agent, folder / "head.log", env=env, cwd=cwd):
+        yield submit
+
+
+@contextmanager
+def mlflow_server(folder):
+    """Yields its address."""
+    port = free_port()
+    command = [BIN / "mlflow", "server", "--host=127.0.0.1", f"--port={port}", "--workers=1"]
+    command += [f"--backend-store-uri=sqlite:///{folder}/server.db"]
+    env = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    with serving(command, port, folder / "mlflow.log", env=env, cwd=folder):
+        yield f"http://127.0.0.1:{port}"

@@ -1,0 +1,88 @@
+import pytest
+
+from allsky.models.folder import load_weights
+from ranks import run_on_ranks
+from support import assert_same_run, job_for, run_plain
+
+pytestmark = pytest.mark.processes
+
+# A batch of 5 leaves padding on 2 and 3 ranks, and the clip is low enough to act on every step.
+COMMON = {
+    "train.batch_size": 5,
+    "train.steps": 16,
+    "train.checkpoint_every": 4,
+    "model.drop_path": 0.3,
+    "optimizer.clip_norm": 0.01,
+    "optimizer.rate": 1e-3,
+}
+OPTIMIZERS = ("adamw", "muon")
+VARIANTS = {
+    **{f"stage {stage}": {"cluster.zero": stage} for stage in range(4)},
+    **{
+        f"stage {stage}, accumulating": {"cluster.zero": stage, "train.micro_batch_size": 2}
+        for stage in range(4)
+    },
+    "stage 2, offloaded": {"cluster.zero": 2, "cluster.offload": True, "train.micro_batch_size": 2},
+    "stage 3, offloaded": {"cluster.zero": 3, "cluster.offload": True},
+    "stage 3, recomputing": {"cluster.zero": 3, "train.recompute": 1},
+}
+CASES = [("adamw", name) for name in VARIANTS] + [("muon", n) for n in VARIANTS if "," in n]
+
+
+@pytest.fixture(scope="module")
+def make_job(chip_store):
+    def make(folder, optimizer, changes=None):
+        workers = {"cluster.workers": 2} if changes else {}
+        settings = COMMON | {"optimizer.name": optimizer} | workers | (changes or {})
+        return job_for(chip_store, folder, settings)
+
+    return make
+
+
+@pytest.fixture(scope="module")
+def references(make_job, tmp_path_factory):
+    return {name: run_plain(make_job(tmp_path_factory.mktemp(name), name)) for name in OPTIMIZERS}
+
+
+@pytest.fixture(scope="module")
+def on_two_ranks(make_job, tmp_path_factory):
+    jobs = [make_job(tmp_path_factory.mktemp("run"), name, VARIANTS[v]) for name, v in CASES]
+    histories = run_on_ranks(jobs, 2, tmp_path_factory.mktemp("group"))
+    weights = [load_weights(job.model_folder) for job in jobs]
+    return dict(zip(CASES, zip(histories, weights, strict=True), strict=True))
+
+
+@pytest.mark.parametrize(("optimizer", "variant"), CASES)
+def test_two_ranks_equal_one_plain_process(references, on_two_ranks, optimizer, variant):
+    history, _ = references[optimizer]
+    assert history["val_loss"][16] < 0.9 * history["val_loss"][0]
+    assert min(history["grad_norm"].values()) > COMMON["optimizer.clip_norm"]
+    assert_same_run(references[optimizer], on_two_ranks[optimizer, variant])
+    assert on_two_ranks[optimizer, variant][0]["grad_norm"] == pytest.approx(
+        history["grad_norm"], rel=1e-3
+    )
+
+
+def test_a_run_moves_between_worker_counts_stages_and_engines(references, make_job, tmp_path):
+    def jobs(changes=None):
+        return [make_job(tmp_path / name, name, changes) for name in OPTIMIZERS]
+
+    run_on_ranks(jobs({"cluster.zero": 2}), 2, tmp_path / "first", stop_at=4)
+    run_on_ranks(jobs({"cluster.zero": 1}), 1, tmp_path / "second", stop_at=8)
+    run_on_ranks(jobs({"cluster.zero": 3}), 3, tmp_path / "third", stop_at=12)
+    for name, job in zip(OPTIMIZERS, jobs(), strict=True):
+        history, weights = run_plain(job)
+        assert list(history["loss"]) == [13, 14, 15, 16]
+        assert_same_run(references[name], (history, weights))
+
+
+def test_lower_precision_works_under_zero(references, make_job, tmp_path):
+    cases = [("bfloat16", 2), ("bfloat16", 3), ("float16", 2)]
+    jobs = [
+        make_job(
+            tmp_path / f"{kind}{stage}", "adamw", {"train.precision": kind, "cluster.zero": stage}
+        )
+        for kind, stage in cases
+    ]
+    for history in run_on_ranks(jobs, 2, tmp_path / "group"):
+        assert history["loss"] == pytest.approx(references["adamw"][0]["loss"], rel=0.02)
