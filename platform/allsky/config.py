@@ -28,13 +28,21 @@ S = TypeVar("S", bound=Settings)
 
 def flatten(settings: Settings) -> dict[str, Any]:
     """Every option by its dotted key, with values as JSON holds them."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in settings.model_dump(mode="json").items():
         if isinstance(group := getattr(settings, name), Settings):
             flat |= {f"{name}.{key}": inner for key, inner in flatten(group).items()}
         else:
             flat[name] = value
     return flat
+
+
+def explain(settings: Settings, key: str) -> str:
+    """The manual of an option, by its dotted key."""
+    name, _, rest = key.partition(".")
+    if rest:
+        return explain(getattr(settings, name), rest)
+    return " ".join((type(settings).model_fields[name].description or "").split())
 
 
 def override(settings: S, changes: Mapping[str, Any]) -> S:

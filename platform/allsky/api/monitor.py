@@ -5,7 +5,7 @@ from pathlib import Path
 from allsky.api.progress import Progress, log
 from allsky.models.card import ModelCard
 from allsky.tracking.runs import TrackedRun
-from allsky.train.events import Checkpointed, Event, Measured, Pictured, Started
+from allsky.train.events import Event, Measured, Pictured, Started
 
 _TOLERABLE_DATA_WAIT = 0.1
 _DATA_WAIT_REPORTS = 5
@@ -44,8 +44,6 @@ class Monitor:
                 file = self.pictures / f"{picture.name}-step-{step:07d}.png"
                 draw(picture, file, f"{self.card.name}, step {step}", synthetic=self.card.synthetic)
                 self.run.log_file(file, "pictures")
-            case Checkpointed():
-                self.run.flush()
 
     def _note(self) -> str:
         formats = {"loss": "loss {:.4f}", "val_loss": "val {:.4f}", "samples_per_s": "{:.1f}/s"}

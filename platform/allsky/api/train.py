@@ -20,6 +20,7 @@ from allsky.recipes.state import RunFolder, RunResult, RunState
 from allsky.tracking.registry import register
 from allsky.tracking.runs import TrackedRun, code_version, create_run
 from allsky.train.events import Reporter
+from allsky.train.journal import read_journal
 
 
 def train(
@@ -48,6 +49,8 @@ def train(
 
         assert state.run_id
         run = TrackedRun(state.run_id)
+        for step, metrics in read_journal(folder.journal):
+            run.log_metrics(step, metrics)
         monitor = Monitor(run, state.card, folder.pictures, progress)
         try:
             if not folder.model.exists():

@@ -22,7 +22,7 @@ _BLOCK_CHIPS = 16
 
 def noise_chips(count: int) -> Iterator[np.ndarray]:
     """Blocks of float32 (chip, channel, y, x), uniform over each band's usual range."""
-    low, span = (np.float32(values)[:, None, None] for _, values in Scaling.released(MODIS))
+    low, span = (np.array(values, "f4")[:, None, None] for _, values in Scaling.released(MODIS))
     generator = np.random.default_rng(0)
     for start in range(0, count, _BLOCK_CHIPS):
         shape = (min(_BLOCK_CHIPS, count - start), len(MODIS), CHIP_PX, CHIP_PX)

@@ -23,7 +23,7 @@ def run(race: Race) -> list[Result]:
     changes |= {"train.validate_every": steps, "train.checkpoint_every": steps}
     changes |= {"train.log_every": 5, "train.val_samples": batch_size}
 
-    def steady_rate(run_with: Callable[[Callable[..., None]], object]) -> float:
+    def steady_rate(run_with: Callable[[Callable], object]) -> float:
         heard_s: dict[int, float] = {}
         run_with(lambda step, *_: heard_s.setdefault(step, time.perf_counter()))
         first = min(step for step in heard_s if step >= _WARM_UP_SHARE * steps)

@@ -75,16 +75,19 @@ def presets(
     preset: Annotated[str | None, typer.Argument(help="Show every key of this one.")] = None,
     as_json: Json = False,
 ) -> None:
-    """List the presets, or the keys and values of one.
+    """List the presets, or explain every key of one.
 
     Example: allsky presets svtoa-tiny
     """
-    from allsky.config import flatten
+    from allsky.config import explain, flatten
     from allsky.recipes.presets import PRESETS, load_recipe, summary
 
     if preset:
-        keys = flatten(load_recipe(preset))
-        rows = [(key, "null" if value is None else str(value)) for key, value in keys.items()]
+        keys = flatten(recipe := load_recipe(preset))
+        rows = [
+            (f"{key}={'null' if value is None else value}", explain(recipe, key))
+            for key, value in keys.items()
+        ]
         print_json(keys) if as_json else print_table(None, rows)
     elif as_json:
         print_json({"presets": {name: flatten(recipe) for name, recipe in PRESETS.items()}})

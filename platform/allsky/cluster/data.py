@@ -48,7 +48,7 @@ def flat_map(
         dataset = ray.data.read_datasource(
             _Outputs(function, items),
             override_num_blocks=len(items),
-            compute=ray.data.TaskPoolStrategy(size=workers),
+            compute=ray.data.TaskPoolStrategy(size=min(workers, len(items))),
             # If tasks reserved CPUs, they would wait for ever behind workers that hold them all.
             num_cpus=0,
         )

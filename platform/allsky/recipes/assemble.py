@@ -82,7 +82,7 @@ def _training_sample(feed: ChipFeed) -> np.ndarray:
 def require_same_data(state: RunState, store: Path) -> None:
     """Refuse a store that is not the run's own, or an extension of it."""
     record = read_record(store)
-    if state.card.data_fingerprint not in (s.fingerprint for s in read_sources(store, record)):
+    if state.card.data_fingerprint not in {s.fingerprint for s in read_sources(store, record)}:
         raise UserError(
             f"The run '{state.card.name}' began on other data than {store} holds (data.store was "
             f"{state.recipe.data.store}, with fingerprint {state.card.data_fingerprint}). "
@@ -108,6 +108,7 @@ def make_job(recipe: Recipe, state: RunState, store: Path, folder: RunFolder) ->
         optimizer=recipe.optimizer,
         cluster=recipe.cluster,
         checkpoints=Checkpoints(folder.checkpoints, train.keep_checkpoints),
+        journal=folder.journal,
         model_folder=folder.model,
         parent_folder=state.parent_folder,
     )

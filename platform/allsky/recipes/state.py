@@ -80,6 +80,10 @@ class RunFolder:
         return self.path / "checkpoints"
 
     @property
+    def journal(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
     def model(self) -> Path:
         return self.path / "model"
 

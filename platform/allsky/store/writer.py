@@ -108,7 +108,7 @@ class StoreWriter:
             shape = (len(splits), *variable.dimensions.values())
             given = samples[name] if name in samples else np.full(shape, variable.fill)
             values = np.ascontiguousarray(given, variable.dtype)
-            self._digest.update(values)
+            self._digest.update(values.data)
             self._appenders[name].append(values)
         self._digest.update(splits.astype(np.uint8).tobytes())
         self._appenders["split"].append(np.array(SPLITS)[splits])

@@ -49,8 +49,8 @@ class TrackedRun:
                 f"MLflow cannot go on with run {run_id}. Use the MLFLOW_TRACKING_URI and "
                 f"ALLSKY_HOME that it began with, or choose a new run.name. ({error.message})"
             ) from None
-        self._logged_steps = {
-            name: {point.step for point in self.client.get_metric_history(run_id, name)}
+        self._last_steps = {
+            name: max(point.step for point in self.client.get_metric_history(run_id, name))
             for name in data.metrics
         }
         self._pending: list[tuple[str, float, int, int]] = []
@@ -59,11 +59,10 @@ class TrackedRun:
     def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         """Steps that a resumed run replays are not logged again."""
         now_ms = int(time.time() * 1000)
-        self._pending += [
-            (name, value, now_ms, step)
-            for name, value in metrics.items()
-            if step not in self._logged_steps.get(name, ())
-        ]
+        for name, value in metrics.items():
+            if step > self._last_steps.get(name, -1):
+                self._pending.append((name, value, now_ms, step))
+                self._last_steps[name] = step
         if time.monotonic() - self._flushed_at_s > _FLUSH_EVERY_S:
             self.flush()
 

@@ -25,6 +25,7 @@ from allsky.train.checkpoints import Checkpoint, Checkpoints
 from allsky.train.engine import Engine
 from allsky.train.events import Reporter, Started
 from allsky.train.hardware import fit_to_hardware, free_memory_bytes
+from allsky.train.journal import journalled
 from allsky.train.loop import Loop
 from allsky.train.optimizer import Optimizer
 from allsky.train.settings import ClusterSettings, OptimizerSettings, TrainSettings
@@ -59,12 +60,15 @@ class Job:
     optimizer: OptimizerSettings
     cluster: ClusterSettings
     checkpoints: Checkpoints
+    journal: Path
     model_folder: Path
     """Where the trained model goes."""
     parent_folder: Path | None = None
 
     def run(self, world: World, report: Reporter, stream: BatchStream = read_ahead) -> None:
         """Train from the latest checkpoint, or from the start, and save the model."""
+        if world.rank == 0:
+            report = journalled(report, self.journal)
         loop, first_step = self.start(world, report)
         if first_step < self.steps:
             steps = range(first_step, self.steps)

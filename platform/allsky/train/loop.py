@@ -84,7 +84,7 @@ class Loop:
         """Report and return the loss on fixed samples and masks, with no augmentation."""
         world = self.engine.world
         batches = self.feed.validation(self.settings.val_samples, world.rank, world.size)
-        sums = []
+        sums: list[Tensor] = []
         self.engine.module.eval()
         for example in self._examples(batches, training=False):
             if not sums:

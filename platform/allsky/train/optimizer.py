@@ -69,7 +69,7 @@ class Optimizer(torch.optim.Optimizer):
         first_scale = _FIRST_LOSS_SCALE if self.scale_loss else 1.0
         self.loss_scale = torch.tensor(first_scale, device=world.device)
         rule_of = {id(parameter): g["rule"] for g in groups for parameter in g["params"]}
-        self._rules = {name: rule_of.get(id(p)) for name, p in model.named_parameters()}
+        self._rules = {name: rule_of.get(id(p), "") for name, p in model.named_parameters()}
         self._rate, self._steps_done = settings.rate, 0
 
     def bind(self, pieces: list[Piece], scaled_norm: Callable[[], Tensor] | None = None) -> None:
@@ -149,6 +149,7 @@ class Optimizer(torch.optim.Optimizer):
     def _muon(self, holders: list[Tensor], decay: float, divisor: Tensor, skip: Tensor) -> None:
         rate = torch.where(skip, 0.0, self._rate)
         for holder in holders:
+            assert holder.grad is not None
             momentum = self.state[holder]["momentum"]
             gradient = torch.where(skip, momentum, holder.grad / divisor)
             momentum.lerp_(gradient, 1 - _MUON_MOMENTUM)
