@@ -80,3 +80,31 @@ def locate(wanted: Sequence[str], available: Sequence[str], where: str) -> tuple
             "Use data that has these bands, or a model that does not need them."
         )
     return tuple(places[name] for name in wanted)
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    """The levels at which a channel's events are scored."""
+
+    levels: tuple[float, ...] = ()
+    colder: bool = False
+    """The event is a value at or below the level, as for brightness temperature."""
+
+
+CELSIUS, REFLECTANCE_FACTOR = "degC", "1"
+REFLECTED_LIGHT = ("vis",)
+DAY_ZENITH_DEGREES = 85.0
+_THRESHOLDS = {
+    "vil": Thresholds((16, 74, 133, 160, 181, 219)),
+    "ir069": Thresholds((-40, -50, -60, -70), colder=True),
+    "ir107": Thresholds((20, 0, -40, -60), colder=True),
+    "vis": Thresholds((0.2, 0.32, 0.44, 0.56, 0.68)),
+    "reflectivity": Thresholds((20, 35, 40)),
+}
+
+
+def thresholds(name: str, unit: str, levels: Sequence[float] | None = None) -> Thresholds:
+    """Those of an event store's channel, with the user's own `levels` if there are any."""
+    known = _THRESHOLDS.get("reflectivity" if unit.lower() == "dbz" else name)
+    known = known or Thresholds(colder=unit in (KELVIN, CELSIUS))
+    return known if levels is None else Thresholds(tuple(levels), known.colder)

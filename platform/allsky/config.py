@@ -26,6 +26,13 @@ class Settings(BaseModel):
 S = TypeVar("S", bound=Settings)
 
 
+def split_commas(names: object) -> object:
+    """Lets a list of names be written `a,b`."""
+    if not isinstance(names, str):
+        return names
+    return [name for name in names.split(",") if name.strip()]
+
+
 def flatten(settings: Settings) -> dict[str, Any]:
     """Every option by its dotted key, with values as JSON holds them."""
     flat: dict[str, Any] = {}
@@ -87,7 +94,10 @@ def _leaves(changes: Mapping[str, Any], known: Mapping[str, Any], prefix: str = 
 def describe(error: ValidationError) -> str:
     """The first thing that pydantic refused, in a sentence."""
     first = error.errors()[0]
-    key = ".".join(str(part) for part in first["loc"])
+    parts = [str(part) for part in first["loc"]]
+    if parts[:1] in (["model"], ["objective"]):
+        del parts[1:2]  # pydantic names the member of the union here
+    key = ".".join(parts)
     reason = first["msg"].removeprefix("Value error, ")
     if not key or isinstance(first["input"], Mapping) or first["type"] == "missing":
         return f"{key}: {reason}.".removeprefix(": ")

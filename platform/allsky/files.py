@@ -24,11 +24,14 @@ def absolute(path: str | os.PathLike[str]) -> Path:
     return Path(path).expanduser().resolve()
 
 
+def as_list(paths: Paths) -> list[str | os.PathLike[str]]:
+    return [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+
+
 def find_files(paths: Paths, wanted: Callable[[Path], object], description: str) -> list[Path]:
     """The wanted files among `paths` and below them. Folders may hold other files too."""
-    given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
     found: set[Path] = set()
-    for entry in given:
+    for entry in as_list(paths):
         # Links keep their own names: an archive's file names carry its metadata.
         path = absolute(entry) if absolute(entry).is_dir() else Path(entry).expanduser().absolute()
         if not path.exists():

@@ -11,10 +11,17 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 Batch = dict[str, np.ndarray]
-"""Arrays with one row per sample, among them `key` and `weight` (see `Rows`)."""
+"""Arrays with one row per sample, among them `key` and `weight` (see `Rows`).
+
+An array with a single row is shared by all the samples."""
 
 _FEISTEL_ROUNDS = 6
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
+
+
+def select(batch: Batch, samples: slice | np.ndarray) -> Batch:
+    """Some of a batch's samples, of which there must be at least one."""
+    return {name: array if len(array) == 1 else array[samples] for name, array in batch.items()}
 
 
 def mix(*parts: ArrayLike | str) -> np.ndarray:

@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,10 +14,14 @@ from allsky.files import absolute
 from allsky.models.card import CARD_FILE, read_card
 from allsky.pictures import Picture, Strip
 from allsky.schedule import fixed_rows
-from allsky.sources.abi_files import Scan, find_scans
+from allsky.sources.abi_files import Scan, find_scans, is_abi_file
 from allsky.sources.chip_files import is_chip_file, read_chips
+from allsky.store.layout import minutes_of
 from allsky.store.packing import CHIP_PX, unpack
-from allsky.store.record import is_store, read_record, read_sources
+from allsky.store.record import StoreRecord, is_store, read_record, read_sources
+
+if TYPE_CHECKING:
+    from allsky.store.arrays import StoreReader
 
 _PLOT_SUFFIXES = (".png", ".jpg", ".jpeg", ".pdf", ".svg")
 _PLOTTED_CHIPS = 6
@@ -39,6 +43,8 @@ def inspect(path: str | os.PathLike[str], plot: str | os.PathLike[str] | None = 
         picture = plot and _store_picture(target)
     elif target.is_file() and is_chip_file(target):
         description, picture = _describe_chip_file(target)
+    elif target.is_file() and target.suffix.lower() == ".nc" and not is_abi_file(target):
+        description, picture = _describe_frames(target)
     else:
         scans = find_scans(path)
         description = _describe_scans(scans)
@@ -55,7 +61,7 @@ def describe_store(store: Path) -> dict[str, Any]:
     """A store's record, with a summary of its sources."""
     record = read_record(store)
     sources = read_sources(store, record)
-    days = sorted({source.footprint.day for source in sources if source.footprint})
+    days = sorted({box.start.date() for source in sources for box in source.footprints})
     rules = {source.split for source in sources}
     return {
         "path": str(store),
@@ -65,11 +71,19 @@ def describe_store(store: Path) -> dict[str, Any]:
         "samples": record.length,
         "splits": record.counts,
         "split_by": [{"unverified": "order (split unverified)"}.get(r, r) for r in sorted(rules)],
-        "channels": {name: channel(name).unit for name in record.channels},
-        "sources": record.source_count,
+        "split_cuts": record.split_cuts and [str(cut) for cut in record.split_cuts],
+        "channels": {
+            name: f"({e.unit}, {e.size_px} px)"
+            if (e := record.encodings.get(name))
+            else channel(name).unit
+            for name in record.channels
+        },
+        "cadence_minutes": record.cadence_s / 60 or None,
+        "sources": sum(any(source.counts.values()) for source in sources),
         "training_days": f"{len(days)}, {days[0]} to {days[-1]}" if days else None,
         "sources_lacking": dict(Counter(name for s in sources for name in s.missing_channels)),
         "skipped": record.skipped,
+        "repaired": record.repaired,
         "fingerprint": record.fingerprint,
         "format_version": record.format_version,
     }
@@ -125,15 +139,55 @@ def _describe_chip_file(file: Path) -> tuple[dict[str, Any], Picture]:
     return description, _chip_picture(file.name, MODIS, first, captions)
 
 
+def _describe_frames(file: Path) -> tuple[dict[str, Any], Picture]:
+    from allsky.sources.netcdf_frames import find_fields, read_rows
+
+    fields = find_fields(file)
+    times, grid = fields[0].times, fields[0].grid
+    description = {
+        "path": str(file),
+        "kind": "NetCDF frames",
+        "synthetic": fields[0].synthetic,
+        "variables": {field.name: f"({field.unit})" for field in fields},
+        "frames": f"{len(times)}, {times.min()} to {times.max()}",
+        "size_px": [grid.height, grid.width],
+    }
+    strips = [
+        Strip(f.name, f.unit, {str(f.times[0]): read_rows(f, [0], 0, f.grid.height)[0]})
+        for f in fields[:4]
+    ]
+    return description, Picture(file.name, strips)
+
+
 def _store_picture(store: Path) -> Picture:
     from allsky.store.arrays import StoreReader
 
     record = read_record(store)
     if not record.length:
         raise UserError(f"{store} has no samples to draw yet.")
+    if record.kind == "events":
+        return _event_picture(StoreReader(store), record)
     rows = np.sort(fixed_rows(0, min(_PLOTTED_CHIPS, record.length), record.length).index)
     chips = unpack(StoreReader(store).read("chips", rows))
     return _chip_picture(store.name, record.channels, chips, [f"chip {row}" for row in rows])
+
+
+def _event_picture(reader: "StoreReader", record: StoreRecord) -> Picture:
+    """For each channel, the most varied of a few events, from its first frame to its last."""
+    strips = []
+    for name, encoding in record.encodings.items():
+        minutes = reader.read(minutes_of(name), slice(record.length))
+        having = np.flatnonzero(np.isfinite(minutes).any(axis=1))
+        films = []
+        for row in having[fixed_rows(0, min(len(having), 16), len(having)).index]:
+            present = np.flatnonzero(np.isfinite(minutes[row]))
+            frames = np.unique(present[np.linspace(0, len(present) - 1, 5).astype(int)])
+            captions = [f"event {row}, {minutes[row, frame]:+g} min" for frame in frames]
+            images = unpack(reader.read(name, (int(row), frames)), encoding)
+            films.append((np.nanstd(images), dict(zip(captions, images, strict=True))))
+        if films:
+            strips.append(Strip(name, encoding.unit, max(films, key=lambda film: film[0])[1]))
+    return Picture(reader.path.name, strips)
 
 
 def _chip_picture(

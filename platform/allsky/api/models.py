@@ -76,6 +76,10 @@ def export_weights(model: str | os.PathLike[str], out: str | os.PathLike[str]) -
     require_absent(file)
     loaded = load(model)
     from allsky.models.nasa import write_checkpoint
+    from allsky.models.svtoa import SatVision
+
+    if not isinstance(loaded, SatVision):
+        raise UserError(f"NASA's layout is for SatVision models, and {model} is not one.")
 
     with staged(file) as draft:
         write_checkpoint(loaded, draft)

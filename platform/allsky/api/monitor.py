@@ -22,8 +22,17 @@ class Monitor:
         self._steps = 0
         self._latest: dict[str, float] = {}
         self._starved_reports = 0
+        self._warned = False
 
     def __call__(self, event: Event) -> None:
+        try:
+            self._handle(event)
+        except Exception as error:  # a run outlives its tracker, and unsent metrics stay pending
+            if not self._warned:
+                log.warning("Tracking failed, and training goes on: %s", error)
+            self._warned = True
+
+    def _handle(self, event: Event) -> None:
         match event:
             case Started(step, steps, setup):
                 self.resumed_from, self._steps = step, steps
@@ -38,6 +47,7 @@ class Monitor:
                     self._latest |= metrics
                 self._flag_data_wait(metrics.get("data_wait_share"))
                 self.progress(step, self._steps, self._note())
+                self.run.flush_if_due()
             case Pictured(step, picture):
                 from allsky.report.figures import draw
 

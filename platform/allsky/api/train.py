@@ -15,7 +15,7 @@ from allsky.files import absolute, exclusive, home, require_absent
 from allsky.models.card import read_card
 from allsky.recipes.assemble import make_job, plan_run, require_same_data
 from allsky.recipes.presets import load_recipe
-from allsky.recipes.recipe import DEMO_ABI, Recipe
+from allsky.recipes.recipe import DEMO, Recipe
 from allsky.recipes.state import RunFolder, RunResult, RunState
 from allsky.tracking.registry import register
 from allsky.tracking.runs import TrackedRun, code_version, create_run
@@ -70,11 +70,11 @@ def _resolve(recipe: Recipe) -> Recipe:
         raise UserError(
             f"{recipe.preset} needs data. Add data.store=PATH, for a store from `allsky prepare`."
         )
-    if recipe.data.store == DEMO_ABI:
-        from allsky.demo.stores import demo_abi_store
+    if recipe.data.store.startswith(DEMO):
+        from allsky.demo.stores import demo_store
 
         log.warning("No data.store was given, so this trains on SYNTHETIC demo data.")
-        store = demo_abi_store()
+        store = demo_store(recipe.data.store.removeprefix(DEMO))
     else:
         store = absolute(recipe.data.store)
     new_name = f"{recipe.preset}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"

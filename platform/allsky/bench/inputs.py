@@ -10,11 +10,12 @@ import numpy as np
 
 from allsky.channels import MODIS
 from allsky.models.card import Scaling
-from allsky.prepare.chips import Block, write_chips
+from allsky.prepare.fill import Block, Plan, fill_store
 from allsky.recipes.assemble import make_job, plan_run
 from allsky.recipes.presets import load_recipe
 from allsky.recipes.state import RunFolder
 from allsky.store.packing import CHIP_PX, pack
+from allsky.store.record import StoreRecord
 from allsky.train.job import Job
 
 _BLOCK_CHIPS = 16
@@ -34,8 +35,6 @@ class _Noise:
     count: int
     id: str = "noise"
     files: tuple[Path, ...] = ()
-    missing_channels: tuple[str, ...] = ()
-    time: None = None
 
     def blocks(self) -> Iterator[Block]:
         return (Block({"chips": pack(chips)}, synthetic=True) for chips in noise_chips(self.count))
@@ -43,7 +42,10 @@ class _Noise:
 
 def noise_store(folder: Path, count: int) -> Path:
     """A chip store of `noise_chips`."""
-    write_chips([_Noise(count)], MODIS, folder / f"noise-{count}.zarr")
+    fill_store(
+        Plan([_Noise(count)], StoreRecord(kind="chips", channels=MODIS)),
+        folder / f"noise-{count}.zarr",
+    )
     return folder / f"noise-{count}.zarr"
 
 

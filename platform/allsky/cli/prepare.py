@@ -1,5 +1,6 @@
 """`allsky prepare …`"""
 
+from datetime import datetime
 from typing import Annotated, Literal
 
 import typer
@@ -14,7 +15,10 @@ Out = Annotated[str, typer.Option(help="The store to create or extend.")]
 Split = Annotated[
     Literal["train", "val", "test"] | None, typer.Option(help="Put all the input in this split.")
 ]
-Workers = Annotated[int, typer.Option(min=0, help="Read in this many Ray tasks; 0 uses no Ray.")]
+Workers = Annotated[
+    int | None,
+    typer.Option(min=0, help="Read in this many Ray tasks; 0 uses none. Default: by input size."),
+]
 
 
 @app.command()
@@ -26,7 +30,7 @@ def abi(
         typer.Option(metavar="CHANNEL", help="Store this channel as missing where it has no file."),
     ] = None,
     split: Split = None,
-    workers: Workers = 0,
+    workers: Workers = None,
     as_json: Json = False,
 ) -> None:
     """Cut GOES ABI L1b files into 1 km chips of SatVision's 14 channels.
@@ -49,7 +53,7 @@ def abi(
 
 @app.command()
 def chips(
-    inputs: Inputs, out: Out, split: Split = None, workers: Workers = 0, as_json: Json = False
+    inputs: Inputs, out: Out, split: Split = None, workers: Workers = None, as_json: Json = False
 ) -> None:
     """Import the SatVision authors' .npy arrays and WebDataset tars.
 
@@ -59,4 +63,71 @@ def chips(
 
     with working("files") as progress:
         result = prepare_chips(inputs, out, split=split, workers=workers, progress=progress)
+    print_fields(result, as_json)
+
+
+@app.command()
+def sevir(
+    inputs: Annotated[
+        list[str], typer.Argument(help="A folder or s3:// address with CATALOG.csv and .h5 files.")
+    ],
+    out: Out,
+    channels: Annotated[
+        list[str] | None, typer.Option(help="Of vil, ir069, ir107 and vis. Default: all.")
+    ] = None,
+    cuts: Annotated[
+        tuple[datetime, datetime] | None,
+        typer.Option(metavar="DATE DATE", help="When validation begins, and when test begins."),
+    ] = None,
+    split: Split = None,
+    workers: Workers = None,
+    as_json: Json = False,
+) -> None:
+    """Read SEVIR's catalogue and image files into events.
+
+    Example: allsky prepare sevir s3://sevir --channels vil,ir069,ir107 --out sevir.zarr
+    """
+    from allsky.api.prepare import prepare_sevir
+
+    with working("events") as progress:
+        result = prepare_sevir(
+            inputs,
+            out,
+            channels=channels or (),
+            cuts=cuts,
+            split=split,
+            workers=workers,
+            progress=progress,
+        )
+    print_fields(result, as_json)
+
+
+@app.command()
+def frames(
+    inputs: Inputs,
+    out: Out,
+    variable: Annotated[
+        list[str] | None, typer.Option(help="Read this one. Default: all that are images in time.")
+    ] = None,
+    tile: Annotated[int, typer.Option(min=16, max=2048, help="Pixels along a tile.")] = 64,
+    split: Split = None,
+    workers: Workers = None,
+    as_json: Json = False,
+) -> None:
+    """Tile your own CF NetCDF, in one file or one per frame, into events.
+
+    Example: allsky prepare frames radar/ --out radar.zarr
+    """
+    from allsky.api.prepare import prepare_frames
+
+    with working("stretches") as progress:
+        result = prepare_frames(
+            inputs,
+            out,
+            variables=variable or (),
+            tile_px=tile,
+            split=split,
+            workers=workers,
+            progress=progress,
+        )
     print_fields(result, as_json)

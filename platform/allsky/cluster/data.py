@@ -2,6 +2,7 @@
 
 import logging
 import pickle
+import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import ray.data
 from ray.data import DataContext, Datasource, ReadTask
+from ray.data._internal.execution.execution_callback import ExecutionCallback
 from ray.data.block import BlockMetadata
 
 from allsky.errors import UserError
@@ -22,6 +24,20 @@ _READ_AHEAD_BYTES = 4 * _BLOCK_BYTES
 # Ray Data plans every task before it starts the first.
 _MAX_TASKS = 256
 _LEAST_STEPS_PER_TASK = 2000
+
+
+_consumer_waits = threading.Event()
+
+
+class _RestWhileNoOneWaits(ExecutionCallback):
+    """Once its output is full, Ray Data's scheduler loops without pause.
+
+    It is a thread of the consumer's process, so it would hold Python's lock against the training
+    loop, and slow that down fivefold.
+    """
+
+    def on_execution_step(self, executor: Any) -> None:
+        _consumer_waits.wait(timeout=0.25)
 
 
 def flat_map(
@@ -43,6 +59,7 @@ def flat_map(
         )
     context.target_max_block_size = 1  # so that Ray never joins our blocks, which would copy them
     context.enable_progress_bars = False
+    context.custom_execution_callback_classes = [_RestWhileNoOneWaits]
     logging.getLogger("ray.data").setLevel(logging.ERROR)
     with DataContext.current(context):
         dataset = ray.data.read_datasource(
@@ -52,11 +69,14 @@ def flat_map(
             # If tasks reserved CPUs, they would wait for ever behind workers that hold them all.
             num_cpus=0,
         )
+    _consumer_waits.set()
     for block in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+        _consumer_waits.clear()
         for output in _from_block(block):
             if isinstance(output, UserError):
                 raise output
             yield output
+        _consumer_waits.set()
 
 
 def stream_batches(

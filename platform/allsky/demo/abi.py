@@ -8,8 +8,9 @@ from pathlib import Path
 
 import netCDF4
 import numpy as np
-from scipy import fft, special
+from scipy import special
 
+from allsky.demo.noise import smooth_noise
 from allsky.sources.abi_files import FULL_DISK_PX, PIXEL_RAD, SYNTHETIC_ATTRIBUTE
 
 _FILL, _TOP_COUNT = 16383, 16382
@@ -51,9 +52,9 @@ def write_scan(
 ) -> list[Path]:
     """Write the 16 files of a square scan, whose `corner_px` is in the 1 km full disk."""
     folder.mkdir(parents=True, exist_ok=True)
-    land = special.expit(12 * _smooth_noise(size_px, 2.0, seed=0))
-    cloud = special.expit(2.5 * _smooth_noise(size_px, 1.7, seed=2 * seed + 1) - 0.5)
-    height = special.expit(1.5 * _smooth_noise(size_px, 2.0, seed=2 * seed + 2))
+    land = special.expit(12 * smooth_noise(size_px, 2.0, seed=0))
+    cloud = special.expit(2.5 * smooth_noise(size_px, 1.7, seed=2 * seed + 1) - 0.5)
+    height = special.expit(1.5 * smooth_noise(size_px, 2.0, seed=2 * seed + 2))
     kelvin = (288 + 18 * land) * (1 - cloud) + (280 - 70 * height) * cloud
 
     files = []
@@ -78,14 +79,6 @@ def write_scan(
                 file.createVariable(constant, "f4")[...] = value
         files.append(folder / name)
     return files
-
-
-def _smooth_noise(size_px: int, steepness: float, seed: int) -> np.ndarray:
-    """A field of unit variance whose amplitude falls with frequency, as clouds' does."""
-    white = np.random.default_rng(seed).standard_normal((size_px, size_px), np.float32)
-    frequency = np.hypot(fft.fftfreq(size_px)[:, None], fft.rfftfreq(size_px)).astype(np.float32)
-    field = fft.irfft2(fft.rfft2(white) * (frequency + 1 / 256) ** -steepness, white.shape)
-    return (field - field.mean()) / field.std()
 
 
 def _resample(field: np.ndarray, km: float) -> np.ndarray:

@@ -5,25 +5,41 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from allsky.channels import ABI
-from allsky.demo.abi import write_scan
+from allsky.errors import unknown
 from allsky.files import home
-from allsky.prepare.abi import AbiChips
-from allsky.prepare.chips import write_chips
-from allsky.sources.abi_files import find_scans
+from allsky.prepare.fill import Plan, fill_store
 from allsky.store.record import is_store, read_record
 
-_ABI_SCANS = 3
+
+def _abi(files: Path) -> Plan:
+    from allsky.demo.abi import write_scan
+    from allsky.prepare.abi import plan_abi
+    from allsky.sources.abi_files import find_scans
+
+    for number in range(3):
+        write_scan(files, datetime(2000, 6, 1 + number, 20), seed=number)
+    return plan_abi(find_scans(files))
 
 
-def demo_abi_store() -> Path:
-    """Generate ABI files and prepare them as real ones are, unless that is already done."""
+def _sevir(files: Path) -> Plan:
+    from allsky.demo.sevir import write_archive
+    from allsky.prepare.sevir import plan_sevir
+    from allsky.sources.sevir import SENSORS, open_archive
+
+    return plan_sevir(open_archive([str(write_archive(files, events=30))]), list(SENSORS))
+
+
+_GENERATORS = {"abi": _abi, "sevir": _sevir}
+
+
+def demo_store(name: str) -> Path:
+    """Generate files and prepare them as real ones are, unless that is already done."""
+    if name not in _GENERATORS:
+        raise unknown("demo store", name, _GENERATORS)
     folder = home() / "demo"
     folder.mkdir(parents=True, exist_ok=True)
-    store, files = folder / "synthetic-abi.zarr", folder / "synthetic-abi"
+    store = folder / f"synthetic-{name}.zarr"
     with FileLock(folder / ".lock"):
         if not (is_store(store) and read_record(store).complete):
-            for number in range(_ABI_SCANS):
-                write_scan(files, datetime(2000, 6, 1 + number, 20), seed=number)
-            write_chips([AbiChips(scan) for scan in find_scans(files)], ABI, store)
+            fill_store(_GENERATORS[name](folder / f"synthetic-{name}"), store)
     return store

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from allsky.channels import channel, locate
+from allsky.channels import DAY_ZENITH_DEGREES, channel, locate
 from allsky.errors import UserError
 from allsky.inference.baselines import interpolate
 from allsky.inference.evaluation import Evaluation
@@ -19,7 +19,7 @@ from allsky.models.kernels import fast_linear_layers
 from allsky.models.svtoa import SatVision
 from allsky.objectives.augment import decode
 from allsky.objectives.masked_image import draw_masks, pixel_mask
-from allsky.schedule import Batch, mix
+from allsky.schedule import Batch, mix, select
 from allsky.store import splits
 from allsky.store.arrays import StoreReader
 from allsky.store.feeds import ChipFeed
@@ -27,7 +27,6 @@ from allsky.store.layout import CHIP_COORDINATES
 from allsky.store.record import Split, read_finished_record
 
 MASK_RATIO = 0.6
-DAY_ZENITH_DEGREES = 85.0
 METRICS = ("masked_l1", "ssim_raw", "ssim_pasted", "ssim_masked")
 PROTOCOL = (
     f"fixed masks over {MASK_RATIO:.0%} of 8 × 8 cells; no crop; the paper's scaled units; "
@@ -97,13 +96,13 @@ def evaluate_reconstruction(
 
 def _parts(batch: Batch, kept: np.ndarray) -> Iterator[Batch]:
     for start in range(0, len(kept), _FORWARD_CHIPS):
-        yield {name: values[kept[start : start + _FORWARD_CHIPS]] for name, values in batch.items()}
+        yield select(batch, kept[start : start + _FORWARD_CHIPS])
 
 
 def _groups(batch: Batch, by_day: bool) -> np.ndarray:
     """Chips that are not independent share a group: a day's, or those of one block of ground."""
     days = batch["time"].astype("datetime64[D]").astype(np.int64)
-    related = mix(days) if by_day else mix(batch["grid_row"], batch["grid_column"])
+    related = mix(days) if by_day else mix(batch["block_row"], batch["block_column"])
     return np.where(np.isnat(batch["time"]), batch["key"], related)
 
 

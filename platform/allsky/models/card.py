@@ -9,11 +9,13 @@ import numpy as np
 from allsky import __version__
 from allsky.channels import channel
 from allsky.config import Settings, parse_versioned
-from allsky.errors import UserError
-from allsky.models.sizes import SwinSize
+from allsky.errors import UserError, unknown
+from allsky.models.sizes import Architecture
 from allsky.store.record import Footprint
+from allsky.tasks import Task
 
 CARD_FILE = "card.json"
+Resampling = Literal["bicubic", "bilinear"]
 ScalingMethod = Literal["standard", "min-max"]
 
 # A band that is flat in the training data, as reflectance is at night, would otherwise be blown up
@@ -50,15 +52,36 @@ class Scaling(Settings):
         return cls(offset=tuple(offsets), scale=tuple(scales))
 
 
+class FramesCard(Settings):
+    """What a model of frames was trained to do, and on what kind of frames."""
+
+    tasks: tuple[Task, ...]
+    unseen_tasks: tuple[Task, ...] = ()
+    """Never trained on, but with prompts saved so that they can be tried."""
+    cadence_s: int
+    native_px: dict[str, int]
+    """The size of each channel's frames in the training store."""
+    resampling: Resampling
+    thresholds: dict[str, tuple[float, ...]] = {}
+    """The user's own, in place of a channel's usual ones."""
+
+    def task(self, name: str) -> Task:
+        known = {task.name: task for task in self.tasks + self.unseen_tasks}
+        if name not in known:
+            raise unknown("task", name, known)
+        return known[name]
+
+
 class ModelCard(Settings):
     """Saved as JSON beside `model.safetensors`."""
 
     format_version: int = 1
     name: str
-    architecture: SwinSize
+    architecture: Architecture
     channels: tuple[str, ...]
     units: tuple[str, ...]
     scaling: Scaling
+    frames: FramesCard | None = None
     origin: str
     synthetic: bool = False
     """Whether it, or an ancestor, trained on synthetic data."""

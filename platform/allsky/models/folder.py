@@ -1,6 +1,6 @@
 """A model on disk: `model.safetensors` and `card.json`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
@@ -11,15 +11,27 @@ from torch import Tensor
 from allsky.errors import UserError, listing
 from allsky.files import require_absent, staged
 from allsky.models.card import CARD_FILE, ModelCard, read_card
+from allsky.models.frames import FrameModel
+from allsky.models.gfm import InContextGfm
+from allsky.models.gfm_paper import MaskedGfm
+from allsky.models.single_task import Unet, Vit
 from allsky.models.svtoa import SatVision
 
 WEIGHTS_FILE = "model.safetensors"
-Model = SatVision
+PROMPTS_FILE = "prompts.safetensors"
+Model = SatVision | FrameModel
+_CLASSES: dict[str, Callable[[ModelCard], Model]] = {
+    "svtoa": SatVision,
+    "weathergfm": InContextGfm,
+    "weathergfm-paper": MaskedGfm,
+    "vit": Vit,
+    "unet": Unet,
+}
 
 
 def new_model(card: ModelCard) -> Model:
     """The model that a card describes, with initial weights."""
-    return SatVision(card)
+    return _CLASSES[card.architecture.kind](card)
 
 
 def weightless_model(card: ModelCard) -> Model:
@@ -58,25 +70,35 @@ def require_same_tensors(
         )
 
 
-def save_model(folder: Path, card: ModelCard, weights: Mapping[str, Tensor]) -> None:
+def save_model(
+    folder: Path,
+    card: ModelCard,
+    weights: Mapping[str, Tensor],
+    prompts: dict[str, Tensor] | None = None,
+) -> None:
     """Write a new model folder, whole or not at all."""
     require_absent(folder)
     with staged(folder) as draft:
         draft.mkdir()
         save_file({name: t.contiguous() for name, t in weights.items()}, draft / WEIGHTS_FILE)
+        if prompts:
+            save_file(prompts, draft / PROMPTS_FILE)
         (draft / CARD_FILE).write_text(card.model_dump_json(indent=2), encoding="utf-8")
 
 
-def load_weights(folder: Path) -> dict[str, Tensor]:
+def load_weights(folder: Path, name: str = WEIGHTS_FILE) -> dict[str, Tensor]:
     """The tensors of a model folder, on the CPU."""
     try:
-        return load_file(folder / WEIGHTS_FILE)
+        return load_file(folder / name)
     except (OSError, SafetensorError) as error:
         raise UserError(
-            f"{folder / WEIGHTS_FILE} is missing or damaged. Copy the model again. ({error})"
+            f"{folder / name} is missing or damaged. Copy the model again. ({error})"
         ) from None
 
 
 def load_model(folder: Path) -> Model:
     """The model in a folder, in eval mode."""
-    return model_with(read_card(folder), load_weights(folder), folder / WEIGHTS_FILE).eval()
+    model = model_with(read_card(folder), load_weights(folder), folder / WEIGHTS_FILE)
+    if isinstance(model, FrameModel) and model.takes_prompts:
+        model.prompts = load_weights(folder, PROMPTS_FILE)
+    return model.eval()

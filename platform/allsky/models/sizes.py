@@ -1,6 +1,6 @@
 """Architectures as settings, and the table of sizes. Nothing here needs PyTorch."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -37,6 +37,112 @@ class SwinSize(Settings):
         return self
 
 
+class FrameSize(Settings):
+    """What all models of frames have."""
+
+    image_px: int = Field(256, ge=16, le=2048, multiple_of=16)
+    """Frames are resized to this many pixels a side."""
+
+
+class TransformerSize(FrameSize):
+    """A ViT over square patches."""
+
+    patch_px: int = Field(16, ge=2)
+    """The side of a patch."""
+    width: int = Field(ge=2, le=16384, multiple_of=2)
+    """Of each token."""
+    depth: Count
+    """How many blocks there are."""
+    heads: Count
+    """Attention heads in each block."""
+
+    @model_validator(mode="after")
+    def _divides(self) -> Self:
+        if self.image_px % self.patch_px or self.width % self.heads:
+            raise ValueError("patch_px must divide image_px, and heads must divide width")
+        return self
+
+    @property
+    def tokens(self) -> int:
+        return (self.image_px // self.patch_px) ** 2
+
+
+class InContextSize(TransformerSize):
+    """allsky's WeatherGFM: a prompt shared by the batch, and targets from the query's own tokens."""
+
+    kind: Literal["weathergfm"] = "weathergfm"
+    max_inputs: Count = 4
+    """The most frames that a task may take."""
+    max_targets: Count = 2
+    """The most frames that a task may give."""
+
+    @property
+    def summary(self) -> str:
+        return f"in-context ViT of width {self.width} and depth {self.depth} at {self.image_px} px"
+
+
+class MaskedGfmSize(TransformerSize):
+    """The paper's WeatherGFM: a masked autoencoder over prompt and query, four images in all."""
+
+    kind: Literal["weathergfm-paper"] = "weathergfm-paper"
+    decoder_width: int = Field(512, ge=2, le=16384, multiple_of=2)
+    decoder_depth: Count = 8
+    decoder_heads: Count = 16
+    max_inputs: ClassVar[int] = 4
+    max_targets: ClassVar[int] = 2
+
+    @model_validator(mode="after")
+    def _decoder_divides(self) -> Self:
+        if self.decoder_width % self.decoder_heads:
+            raise ValueError("decoder_heads must divide decoder_width")
+        return self
+
+    @property
+    def summary(self) -> str:
+        return f"four-image masked autoencoder of width {self.width} and depth {self.depth}"
+
+
+class VitSize(TransformerSize):
+    """The paper's single-task ViT."""
+
+    kind: Literal["vit"] = "vit"
+    mlp_width: int = Field(1024, ge=1, le=65536)
+
+    @property
+    def summary(self) -> str:
+        return f"single-task ViT of width {self.width} and depth {self.depth}"
+
+
+class UnetSize(FrameSize):
+    """The paper's single-task UNet."""
+
+    kind: Literal["unet"] = "unet"
+    width: int = Field(64, ge=8, le=4096, multiple_of=8)
+    multipliers: tuple[Count, ...] = Field((1, 2, 4, 8, 8), min_length=1, max_length=5)
+    """Of the width, at each resolution."""
+    blocks: Count = 3
+    """Residual blocks at each resolution."""
+
+    @property
+    def summary(self) -> str:
+        return f"single-task UNet of width {self.width}"
+
+
+Architecture = Annotated[
+    SwinSize | InContextSize | MaskedGfmSize | VitSize | UnetSize, Field(discriminator="kind")
+]
+
+GFM_SIZES = {
+    "tiny": InContextSize(image_px=32, patch_px=4, width=48, depth=2, heads=2),
+    "radar": InContextSize(image_px=64, patch_px=8, width=96, depth=4, heads=3),
+    # As many parameters as the paper's, whose decoder's share goes to more blocks.
+    "base": InContextSize(width=768, depth=15, heads=12),
+    "large": InContextSize(width=1024, depth=26, heads=16),
+}
+PAPER_GFM_SIZES = {
+    "base": MaskedGfmSize(width=768, depth=12, heads=12),
+    "large": MaskedGfmSize(width=1024, depth=24, heads=16),
+}
 SWIN_SIZES = {
     "tiny": SwinSize(width=32, depths=(2, 2, 2, 2), heads=(1, 2, 4, 8)),
     "small": SwinSize(width=96, depths=(2, 2, 6, 2), heads=(3, 6, 12, 24)),

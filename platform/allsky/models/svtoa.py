@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from allsky.errors import UserError
 from allsky.models.card import ModelCard
+from allsky.models.sizes import SwinSize
 from allsky.models.swin import SwinEncoder
 from allsky.store.packing import CHIP_PX
 
@@ -58,6 +59,7 @@ class SatVision(nn.Module):
     def __init__(self, card: ModelCard) -> None:
         super().__init__()
         self.card = card
+        assert isinstance(card.architecture, SwinSize)
         self.encoder = SwinEncoder(card.architecture, len(card.channels))
         self.head = CellHead(self.encoder.out_width, len(card.channels))
         for name, values in card.scaling:

@@ -1,4 +1,4 @@
-"""Decoding and cropping chips on the device."""
+"""Decoding and augmenting on the device."""
 
 import numpy as np
 import torch
@@ -8,16 +8,25 @@ from torch.nn import functional as F
 from allsky.objectives.base import to_device
 from allsky.schedule import uniform
 from allsky.store import packing
+from allsky.store.record import Encoding
 
 _CROP_TRIES = 10
 _MAX_ASPECT = 4 / 3
 
 
-def decode(counts: np.ndarray, device: torch.device) -> Tensor:
-    """Stored integers to float32 percent and kelvin, with NaN for missing pixels."""
+def decode(counts: np.ndarray, device: torch.device, encoding: Encoding = packing.CHIPS) -> Tensor:
+    """Stored numbers to float32 physical values, with NaN for missing pixels."""
     values = to_device(counts, device).float()
-    missing = values == packing.FILL
-    return values.mul_(packing.SCALE).add_(packing.OFFSET).masked_fill_(missing, torch.nan)
+    missing = values == encoding.fill_value
+    return values.mul_(encoding.scale).add_(encoding.offset).masked_fill_(missing, torch.nan)
+
+
+def flip_and_turn(images: Tensor, keys: np.ndarray) -> Tensor:
+    """Give each of (B, C, y, x) one of the square's eight symmetries."""
+    coins = to_device(uniform(keys, "turn", 3) < 0.5, images.device)[:, :, None, None, None]
+    images = torch.where(coins[:, 0], images.flip(-1), images)
+    images = torch.where(coins[:, 1], images.flip(-2), images)
+    return torch.where(coins[:, 2], images.mT, images)
 
 
 def crop_boxes(keys: np.ndarray, min_area: float) -> np.ndarray:

@@ -14,6 +14,10 @@ class Example(Protocol):
     """A batch, decoded and augmented on the device."""
 
     @property
+    def task(self) -> str:
+        """Validation reports and draws each task apart. The model never sees this."""
+
+    @property
     def count(self) -> Tensor:
         """How many values its loss sums over. It is known before the model runs."""
 
@@ -26,6 +30,10 @@ class Objective(Protocol):
     def loss_sum(self, model: Any, example: Any) -> Tensor: ...
 
     def picture(self, model: Any, example: Any) -> Picture: ...
+
+    def prompts(self, feed: Any) -> dict[str, Tensor]:
+        """The example prompts that are saved with the model, if it takes any."""
+        return {}
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from allsky.models.card import ModelCard, Scaling
+from allsky.models.sizes import SwinSize
 from allsky.models.svtoa import CELL_PX, CELLS, SIDE, SLOTS, SatVision, pick_cells
 from allsky.objectives.augment import crop_boxes, decode, resized_crop
-from allsky.objectives.base import to_device
+from allsky.objectives.base import Objective, to_device
 from allsky.objectives.settings import MaskedImageSettings
 from allsky.pictures import Picture, Strip
 from allsky.schedule import Batch, uniform
@@ -51,13 +52,15 @@ class MaskedChips:
     weights: Tensor
     """Per target pixel: one over its channel's range, or 0 if it is missing or only pads."""
     count: Tensor
+    task: str = "reconstruction"
 
 
-class MaskedImage:
+class MaskedImage(Objective):
     """The loss is in the paper's units, whatever scaling the model uses inside."""
 
     def __init__(self, settings: MaskedImageSettings, card: ModelCard) -> None:
-        self.settings, self.card = settings, card
+        assert isinstance(card.architecture, SwinSize)
+        self.settings, self.card, self.size = settings, card, card.architecture
         ranges = np.array(Scaling.released(card.channels).scale, np.float32)
         self._channel_weights = 1 / ranges[:, None, None]
 
@@ -67,8 +70,8 @@ class MaskedImage:
         if training and self.settings.min_crop_area < 1:
             boxes = crop_boxes(keys, self.settings.min_crop_area)
             chips = resized_crop(chips, to_device(boxes, device))
-        if training and self.card.architecture.drop_path:
-            branches = 2 * sum(self.card.architecture.depths)
+        if training and self.size.drop_path:
+            branches = 2 * sum(self.size.depths)
             draws = to_device(uniform(keys, "drop", branches).astype(np.float32), device)
 
         mask = draw_masks(keys, self.settings.mask_ratio)

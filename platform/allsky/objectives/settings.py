@@ -1,10 +1,14 @@
 """The options of each objective. Nothing here needs PyTorch."""
 
-from typing import Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field, model_validator
 
-from allsky.config import Settings
+from allsky.config import Settings, split_commas
+from allsky.models.card import Resampling
+from allsky.tasks import Task
+
+Tasks = Annotated[tuple[Task, ...], Field(max_length=256), BeforeValidator(split_commas)]
 
 
 class MaskedImageSettings(Settings):
@@ -17,3 +21,65 @@ class MaskedImageSettings(Settings):
     """L1's gradient is made continuous within this error, in scaled units. 0: the paper's loss."""
     min_crop_area: float = Field(0.67, gt=0, le=1)
     """Training chips are cropped to between this share of their area and all of it. 1: no crop."""
+
+
+class FrameSettings(Settings):
+    """What both objectives on events have."""
+
+    tasks: Annotated[Tasks, Field(min_length=1)]
+    """Names of built-in tasks, or rows of your own."""
+    resampling: Resampling = "bicubic"
+    """How frames are resized and coarsened. The paper says bicubic, and its code is bilinear."""
+    turns: bool = True
+    """Whether training samples are flipped and turned at random."""
+    thresholds: dict[str, tuple[float, ...]] = {}
+    """Levels for the categorical scores of a channel, in place of its usual ones."""
+
+
+class SupervisedSettings(FrameSettings):
+    """One task, learnt from its inputs and targets with no prompt."""
+
+    kind: Literal["supervised"] = "supervised"
+
+    @model_validator(mode="after")
+    def _one_task(self) -> Self:
+        if len(self.tasks) > 1:
+            raise ValueError("a model without prompts can learn only one of objective.tasks")
+        return self
+
+
+class InContextSettings(FrameSettings):
+    """Many tasks, each shown to the model by an example."""
+
+    kind: Literal["in-context"] = "in-context"
+    unseen_tasks: Tasks = ()
+    """Scored, but never trained on. Those that the store has no frames for are dropped."""
+    tasks_per_step: int = Field(2, ge=1)
+    """A step's batch is cut into this many parts of one task each, or fewer if it does not divide."""
+    saved_prompts: int = Field(20, ge=1, le=256)
+    """How many high-quality prompts, and how many random ones, are saved for each task."""
+
+    @model_validator(mode="after")
+    def _names_differ(self) -> Self:
+        names = [task.name for task in self.tasks]
+        if repeated := {name for name in names if names.count(name) > 1}:
+            raise ValueError(f"two tasks are named {min(repeated)}; give each a `name` of its own")
+        return self
+
+
+class MaskedInContextSettings(InContextSettings):
+    """The paper's way: part of the targets is hidden, and each sample has its own prompt."""
+
+    kind: Literal["masked-in-context"] = "masked-in-context"  # type: ignore[assignment]
+    masking: Literal["released", "blocks"] = "released"
+    """`released`: random patches of the query's target. `blocks`: the paper's, on both targets."""
+    mask_ratio: float = Field(0.75, gt=0, le=1)
+    """The share of a target's patches that is hidden."""
+    full_mask_share: float = Field(0.25, ge=0, le=1)
+    """The share of batches that hide the query's whole target, as prediction does."""
+
+
+ObjectiveSettings = Annotated[
+    MaskedImageSettings | SupervisedSettings | InContextSettings | MaskedInContextSettings,
+    Field(discriminator="kind"),
+]

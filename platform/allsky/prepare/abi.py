@@ -1,17 +1,19 @@
 """Cutting ABI scans into chips."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from datetime import datetime
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from allsky.channels import ABI
-from allsky.prepare.chips import Block, usable
+from allsky.prepare.chips import usable
+from allsky.prepare.fill import Block, Plan
 from allsky.sources.abi_files import Scan
+from allsky.store import splits
 from allsky.store.layout import TIME_DTYPE
 from allsky.store.packing import CHIP_PX, pack
+from allsky.store.record import StoreRecord
 
 # Close to two of the reader's chunks, and 270 MB of a full disk.
 _STRIP_PX = 7 * CHIP_PX
@@ -35,14 +37,6 @@ class AbiChips:
     def files(self) -> list[Path]:
         return sorted(self.scan.files.values())
 
-    @property
-    def missing_channels(self) -> tuple[str, ...]:
-        return self.scan.missing_channels
-
-    @property
-    def time(self) -> datetime:
-        return self.scan.time
-
     def blocks(self) -> Iterator[Block]:
         """One block per row of chips."""
         from allsky.sources.abi import AbiReader  # satpy takes seconds, and only readers need it
@@ -64,10 +58,16 @@ class AbiChips:
                 row, centre = np.full_like(lefts, top), (CHIP_PX - 1) / 2
                 samples = reader.locate(row + centre, lefts + centre) | {
                     "chips": chips,
-                    "time": np.full(len(lefts), self.time, TIME_DTYPE),
-                    "grid_lon": np.full(len(lefts), reader.grid_lon),
-                    "grid_row": row + reader.first_row,
-                    "grid_column": lefts + reader.first_column,
+                    "time": np.full(len(lefts), self.scan.time, TIME_DTYPE),
+                    "grid": np.full(len(lefts), round(reader.grid_lon % 360 * 10)),
+                    "block_row": (row + reader.first_row) // CHIP_PX,
+                    "block_column": (lefts + reader.first_column) // CHIP_PX,
                 }
-                block = usable(samples, len(self.missing_channels))
-                yield replace(block, synthetic=reader.synthetic)
+                yield usable(samples, self.scan.missing_channels, reader.synthetic)
+
+
+def plan_abi(scans: list[Scan]) -> Plan:
+    """Split by date if there are enough dates, and otherwise by ground."""
+    by_date = splits.has_enough_days(np.array([scan.time for scan in scans], TIME_DTYPE))
+    record = StoreRecord(kind="chips", channels=ABI, split_rule="date" if by_date else "ground")
+    return Plan([AbiChips(scan) for scan in scans], record)

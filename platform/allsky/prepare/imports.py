@@ -6,9 +6,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from allsky.prepare.chips import Block, usable
+from allsky.channels import MODIS
+from allsky.prepare.chips import usable
+from allsky.prepare.fill import Block, Plan
 from allsky.sources.chip_files import read_chips
 from allsky.store.packing import pack
+from allsky.store.record import StoreRecord
 
 
 @dataclass(frozen=True)
@@ -16,8 +19,6 @@ class ImportedChips:
     """An array or a tar as a source of chips. These carry no time or place."""
 
     file: Path
-    time: None = None
-    missing_channels: tuple[str, ...] = ()
 
     @cached_property
     def id(self) -> str:
@@ -32,3 +33,7 @@ class ImportedChips:
     def blocks(self) -> Iterator[Block]:
         for chips in read_chips(self.file):
             yield usable({"chips": pack(chips)})
+
+
+def plan_imports(files: list[Path]) -> Plan:
+    return Plan([ImportedChips(file) for file in files], StoreRecord(kind="chips", channels=MODIS))

@@ -1,31 +1,31 @@
 """From a recipe and its store to a job, with every check that can be made before training."""
 
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING
 
-import numpy as np
-
-from allsky.channels import channel, locate
-from allsky.errors import UserError, listing
-from allsky.models.card import ModelCard, Scaling, read_card
+from allsky.errors import UserError
+from allsky.models.card import ModelCard, read_card
+from allsky.models.sizes import SwinSize
+from allsky.recipes import chips, events
 from allsky.recipes.recipe import Recipe
 from allsky.recipes.state import RunFolder, RunState
 from allsky.store import splits
-from allsky.store.arrays import StoreReader
-from allsky.store.feeds import ChipFeed
-from allsky.store.packing import unpack
-from allsky.store.record import read_finished_record, read_record, read_sources
+from allsky.store.record import read_finished_record, read_record, read_sources, require_kind
 
 if TYPE_CHECKING:
     from allsky.train.job import Job
 
-_SCALING_CHIPS = 256
-_SCALING_STRIDE_PX = 4
+
+def _family(recipe: Recipe) -> ModuleType:
+    """Each gives a `STORE_KIND`, and `card_fields`, `feed` and `objective`."""
+    return chips if isinstance(recipe.model, SwinSize) else events
 
 
 def plan_run(recipe: Recipe, store: Path, parent_folder: Path | None) -> RunState:
     """Decide all that a new run keeps to from then on."""
     record = read_finished_record(store)
+    require_kind(record, _family(recipe).STORE_KIND, store)
     for split in ("train", "val"):
         if not record.counts[split]:
             raise UserError(
@@ -33,50 +33,33 @@ def plan_run(recipe: Recipe, store: Path, parent_folder: Path | None) -> RunStat
                 f"`allsky prepare … --out {store} --split {split}`, or prepare more data."
             )
     parent = read_card(parent_folder) if parent_folder else None
-    wanted = recipe.data.channels or (parent.channels if parent else record.channels)
-    places = locate(wanted, record.channels, f"The store {store}")
-    channels = tuple(record.channels[place] for place in places)
-
-    if parent is None:
-        architecture = recipe.model
-        feed = ChipFeed(StoreReader(store), record.counts, places)
-        scaling = Scaling.fit(channels, _training_sample(feed), recipe.data.scaling)
-    elif places != locate(parent.channels, record.channels, f"The store {store}"):
-        raise UserError(
-            f"data.channels differs from the bands of {recipe.train.init_from}, which are "
-            f"{listing(parent.channels, most=14)}. Leave data.channels out."
-        )
-    else:
-        architecture = parent.architecture.model_copy(update={"drop_path": recipe.model.drop_path})
-        scaling = parent.scaling
+    inheriting = _with_architecture_of(parent, recipe) if parent else recipe
 
     sources = read_sources(store, record)
-    footprints = [source.footprint for source in sources if source.footprint]
-    undated = any(s.footprint is None and s.counts["train"] + s.counts["val"] for s in sources)
+    footprints = [box for source in sources for box in source.footprints]
+    undated = any(not s.footprints and s.counts["train"] + s.counts["val"] for s in sources)
     card = ModelCard(
         name=recipe.run.name,
-        architecture=architecture,
-        channels=channels,
-        units=tuple(channel(name).unit for name in channels),
-        scaling=scaling,
+        architecture=inheriting.model,
         origin=f"trained from {parent.name}, {parent.origin}" if parent else "trained from scratch",
         synthetic=record.synthetic or bool(parent and parent.synthetic),
         split_unverified=undated or bool(parent and parent.split_unverified),
         footprints=splits.merge([*footprints, *(parent.footprints if parent else ())]),
         data_fingerprint=record.fingerprint,
         recipe=recipe.model_dump(mode="json"),
+        **_family(recipe).card_fields(inheriting, store, record, parent),
     )
     return RunState(recipe=recipe, card=card, counts=record.counts, parent_folder=parent_folder)
 
 
-def _training_sample(feed: ChipFeed) -> np.ndarray:
-    """(channel, chip, y, x): pixels spread over the training split."""
-    step = _SCALING_STRIDE_PX
-    chips = [
-        unpack(feed.read("train", rows)["chips"][:, :, ::step, ::step])
-        for rows in feed.fixed("train", _SCALING_CHIPS)
-    ]
-    return np.concatenate(chips).swapaxes(0, 1)
+def _with_architecture_of(parent: ModelCard, recipe: Recipe) -> Recipe:
+    if parent.architecture.kind != recipe.model.kind:
+        raise UserError(
+            f"train.init_from is a {parent.architecture.summary}, and {recipe.preset} trains a "
+            f"{recipe.model.summary}. Choose a preset of the parent's kind."
+        )
+    own = recipe.model.model_dump(include={"drop_path"})
+    return recipe.model_copy(update={"model": parent.architecture.model_copy(update=own)})
 
 
 def require_same_data(state: RunState, store: Path) -> None:
@@ -93,21 +76,20 @@ def require_same_data(state: RunState, store: Path) -> None:
 def make_job(recipe: Recipe, state: RunState, store: Path, folder: RunFolder) -> "Job":
     """The job that carries a run on from wherever it stands."""
     # PyTorch takes seconds to import, which a mistake found above should not wait for.
-    from allsky.objectives.masked_image import MaskedImage
     from allsky.train.checkpoints import Checkpoints
     from allsky.train.job import Job
 
-    places = locate(state.card.channels, read_record(store).channels, f"The store {store}")
-    train = recipe.train
+    record = read_record(store).model_copy(update={"counts": state.counts})
+    feed = _family(recipe).feed(recipe, state.card, store, record)
     return Job(
         card=state.card,
-        objective=MaskedImage(recipe.objective, state.card),
-        feed=ChipFeed(StoreReader(store), state.counts, places, train.seed, train.batch_size),
-        steps=train.total_steps(state.counts["train"]),
-        train=train,
+        objective=_family(recipe).objective(recipe, state.card, record),
+        feed=feed,
+        steps=recipe.train.total_steps(feed.training_samples),
+        train=recipe.train,
         optimizer=recipe.optimizer,
         cluster=recipe.cluster,
-        checkpoints=Checkpoints(folder.checkpoints, train.keep_checkpoints),
+        checkpoints=Checkpoints(folder.checkpoints, recipe.train.keep_checkpoints),
         journal=folder.journal,
         model_folder=folder.model,
         parent_folder=state.parent_folder,

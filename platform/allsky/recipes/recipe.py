@@ -4,17 +4,13 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from allsky.config import Settings
+from allsky.config import Settings, split_commas
 from allsky.models.card import ScalingMethod
-from allsky.models.sizes import SwinSize
-from allsky.objectives.settings import MaskedImageSettings
+from allsky.models.sizes import Architecture
+from allsky.objectives.settings import ObjectiveSettings
 from allsky.train.settings import ClusterSettings, OptimizerSettings, TrainSettings
 
-DEMO_ABI = "demo:abi"
-
-
-def _split_commas(names: object) -> object:
-    return names.split(",") if isinstance(names, str) else names
+DEMO = "demo:"
 
 
 def _tidy_names(names: tuple[str, ...]) -> tuple[str, ...]:
@@ -24,7 +20,7 @@ def _tidy_names(names: tuple[str, ...]) -> tuple[str, ...]:
 Names = Annotated[
     tuple[str, ...],
     Field(min_length=1),
-    BeforeValidator(_split_commas),
+    BeforeValidator(split_commas),
     AfterValidator(_tidy_names),
 ]
 
@@ -33,11 +29,11 @@ class DataSettings(Settings):
     """What to train on."""
 
     store: str | None = Field(None, min_length=1)
-    """A store made by `allsky prepare`. `demo:abi` is synthetic data, generated on first use."""
+    """A store made by `allsky prepare`. `demo:abi` and `demo:sevir` are synthetic."""
     channels: Names | None = None
-    """The model's bands, in order. By default the parent model's, or else all of the store's."""
+    """SatVision's bands, by default the parent's or the store's; or the channel for `*` in tasks."""
     scaling: ScalingMethod = "standard"
-    """Fitted to training data: mean and deviation, or the paper's minimum and maximum."""
+    """Fitted to training data: mean and deviation or, for chips, minimum and maximum."""
 
 
 class RunSettings(Settings):
@@ -54,8 +50,8 @@ class Recipe(Settings):
 
     preset: str
     data: DataSettings = DataSettings()
-    model: SwinSize
-    objective: MaskedImageSettings
+    model: Architecture
+    objective: ObjectiveSettings
     optimizer: OptimizerSettings = OptimizerSettings()
     train: TrainSettings
     run: RunSettings = RunSettings()

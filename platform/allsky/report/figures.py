@@ -6,12 +6,12 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-from allsky.channels import KELVIN, PERCENT
+from allsky.channels import CELSIUS, KELVIN, PERCENT, REFLECTANCE_FACTOR
 from allsky.files import staged
 from allsky.pictures import Picture
 
 # As forecasters draw them: cloud is white, whether because it is bright or because it is cold.
-_COLOUR_MAPS = {PERCENT: "gray", KELVIN: "gray_r"}
+_COLOUR_MAPS = {PERCENT: "gray", REFLECTANCE_FACTOR: "gray", KELVIN: "gray_r", CELSIUS: "gray_r"}
 _MISSING_COLOUR = "#6f8fb8"
 _PANEL_INCHES = 2.2
 _MAX_PANEL_PX = 1024
@@ -31,7 +31,7 @@ def draw(picture: Picture, file: Path, title: str, *, synthetic: bool) -> None:
         images = {caption: image[::step, ::step] for caption, image in strip.images.items()}
         values = np.concatenate([image[np.isfinite(image)] for image in images.values()])
         low, high = np.percentile(values, [0.5, 99.5]) if values.size else (0, 1)
-        colours = colormaps[_COLOUR_MAPS.get(strip.unit, "viridis")]
+        colours = colormaps[_COLOUR_MAPS.get(strip.unit, "magma")]
         for panel in axes:
             panel.set_axis_off()
         for panel, (caption, image) in zip(axes, images.items(), strict=False):

@@ -44,13 +44,13 @@ class StoreReader:
         """The rows of the store that hold a split's samples number `index`."""
         return self.read(f"index/{split}", index)
 
-    def read(self, name: str, rows: np.ndarray) -> np.ndarray:
-        """Some rows of a variable."""
+    def read(self, name: str, rows: np.ndarray | slice | tuple) -> np.ndarray:
+        """Some rows of a variable, or whatever a tuple of index arrays picks from it."""
         try:
             if name not in self._arrays:
                 array = open_array(self.path / name)
                 self._arrays[name] = (
-                    open_array(self.path / name, cached=True) if array.rank == 1 else array
+                    open_array(self.path / name, cached=True) if array.rank <= 2 else array
                 )
             values = self._arrays[name][rows].read().result()
         except (ValueError, IndexError) as error:
@@ -58,4 +58,4 @@ class StoreReader:
             raise UserError(
                 f"The store {self.path} is damaged. Restore it, or prepare it again. ({reason})"
             ) from None
-        return values.view(TIME_DTYPE) if name == "time" else values
+        return values.view(TIME_DTYPE) if name.endswith("time") and values.ndim == 1 else values

@@ -14,6 +14,10 @@ from allsky.store.record import Split
 class Feed(Protocol):
     """The data of a run. It is small, needs no PyTorch, and can be sent to another process."""
 
+    @property
+    def training_samples(self) -> int:
+        """The length of an epoch."""
+
     def training(self, step: int, rank: int, ranks: int) -> list[Batch]:
         """One rank's share of a step. Every rank gets batches of the same kinds and sizes."""
 
@@ -31,6 +35,10 @@ class ChipFeed:
     channel_places: tuple[int, ...]
     seed: int = 0
     batch_size: int = 32
+
+    @property
+    def training_samples(self) -> int:
+        return self.counts["train"]
 
     def training(self, step: int, rank: int, ranks: int) -> list[Batch]:
         rows = training_rows(self.seed, step, self.batch_size, self.counts["train"])

@@ -8,6 +8,7 @@ import numpy as np
 
 from allsky.channels import channel
 from allsky.store import packing
+from allsky.store.record import Encoding, StoreRecord
 
 TIME_DTYPE = "datetime64[s]"
 
@@ -20,7 +21,11 @@ class Variable:
     fill: Any
     attributes: dict[str, Any] = field(default_factory=dict)
     dimensions: dict[str, int] = field(default_factory=dict)
-    """The sizes of one sample. A variable without any is a coordinate."""
+    """The sizes of one sample."""
+    chunk: tuple[int, ...] | None = None
+    """For images: the part of one sample that is read at a time. The rest are coordinates."""
+    optional: bool = False
+    """Whether a sample may lack these images, which then take no space."""
 
 
 @dataclass(frozen=True)
@@ -33,47 +38,85 @@ class Layout:
     """Fixed text coordinates, each as its dimension and its values."""
 
 
-TIME = Variable(
-    np.int64,
-    np.iinfo(np.int64).min,
-    {"units": "seconds since 1970-01-01", "calendar": "proleptic_gregorian"},
-)
+def _time(long_name: str) -> Variable:
+    encoding = {"units": "seconds since 1970-01-01", "calendar": "proleptic_gregorian"}
+    return Variable(np.int64, np.iinfo(np.int64).min, {"long_name": long_name, **encoding})
 
 
-def _degrees(units: str, long_name: str) -> Variable:
-    return Variable(np.float32, np.nan, {"units": units, "long_name": long_name})
+def _real(units: str, long_name: str, **dimensions: int) -> Variable:
+    return Variable(np.float32, np.nan, {"units": units, "long_name": long_name}, dimensions)
 
 
+_PLACE = {
+    "lat": _real("degrees_north", "latitude of the centre"),
+    "lon": _real("degrees_east", "longitude of the centre"),
+    "grid": Variable(np.int32, -1, {"long_name": "number that tells fixed grids apart"}),
+    "block_row": Variable(np.int32, -1, {"long_name": "row in the grid, in samples"}),
+    "block_column": Variable(np.int32, -1, {"long_name": "column in the grid, in samples"}),
+}
 CHIP_COORDINATES = {
-    "time": TIME,
-    "lat": _degrees("degrees_north", "latitude of the chip's centre"),
-    "lon": _degrees("degrees_east", "longitude of the chip's centre"),
-    "solar_zenith": _degrees("degree", "solar zenith angle at the chip's centre"),
-    "view_zenith": _degrees("degree", "view zenith angle at the chip's centre"),
-    "grid_lon": _degrees("degrees_east", "longitude of the geostationary grid"),
-    "grid_row": Variable(np.int32, -1, {"long_name": "first row in the 1 km full disk"}),
-    "grid_column": Variable(np.int32, -1, {"long_name": "first column in the 1 km full disk"}),
+    "time": _time("start of the scan"),
+    "solar_zenith": _real("degree", "solar zenith angle at the centre"),
+    "view_zenith": _real("degree", "view zenith angle at the centre"),
+    **_PLACE,
+}
+EVENT_COORDINATES = {
+    "time": _time("reference time of the event"),
+    "start_time": _time("first frame"),
+    "end_time": _time("last frame"),
+    **_PLACE,
 }
 
 
-def chip_layout(channels: Sequence[str]) -> Layout:
-    """The layout of a chip store with these channels."""
+def minutes_of(channel_name: str) -> str:
+    """The variable that dates a channel's frames, and is NaN for those that an event lacks."""
+    return f"minutes_{channel_name}"
+
+
+def layout_of(record: StoreRecord) -> Layout:
+    """The layout that goes with a record."""
+    return _chip_layout(record.channels) if record.kind == "chips" else _event_layout(record)
+
+
+def _packed(encoding: Encoding) -> dict[str, Any]:
+    attributes: dict[str, Any] = {"units": encoding.unit}
+    if (encoding.scale, encoding.offset) != (1, 0):
+        attributes |= {"scale_factor": encoding.scale, "add_offset": encoding.offset}
+    return attributes if encoding.fill is None else attributes | {"_FillValue": encoding.fill}
+
+
+def _chip_layout(channels: Sequence[str]) -> Layout:
     units = [channel(name).unit for name in channels]
-    chips = Variable(
-        np.uint16,
-        packing.FILL,
-        {
-            "long_name": "top-of-atmosphere reflectance or brightness temperature",
-            "units": " or ".join(dict.fromkeys(units)),
-            "comment": "The coordinate `unit` gives each channel's unit.",
-            "scale_factor": packing.SCALE,
-            "add_offset": packing.OFFSET,
-            "_FillValue": packing.FILL,
-        },
-        {"channel": len(channels), "y": packing.CHIP_PX, "x": packing.CHIP_PX},
-    )
+    sizes = {"channel": len(channels), "y": packing.CHIP_PX, "x": packing.CHIP_PX}
+    attributes = _packed(packing.CHIPS) | {
+        "long_name": "top-of-atmosphere reflectance or brightness temperature",
+        "comment": "The coordinate `unit` gives each channel's unit.",
+    }
+    chips = Variable(np.uint16, packing.CHIPS.fill, attributes, sizes, tuple(sizes.values()))
     return Layout(
         "chip",
         {"chips": chips, **CHIP_COORDINATES},
         {"channel": ("channel", channels), "unit": ("channel", units)},
     )
+
+
+def _event_layout(record: StoreRecord) -> Layout:
+    variables = {
+        "id": Variable(str, ""),
+        **EVENT_COORDINATES,
+        "solar_zenith": _real("degree", "solar zenith angle at the centre", frame=record.frames),
+    }
+    one_size = len({encoding.size_px for encoding in record.encodings.values()}) == 1
+    for name, encoding in record.encodings.items():
+        size, suffix = encoding.size_px, "" if one_size else f"_{encoding.size_px}"
+        variables[name] = Variable(
+            encoding.dtype,
+            encoding.fill_value,
+            _packed(encoding),
+            {"frame": record.frames, f"y{suffix}": size, f"x{suffix}": size},
+            chunk=(1, size, size),
+            optional=encoding.optional,
+        )
+        # Not "minutes", which xarray would turn into durations that cannot be compared with NaN.
+        variables[minutes_of(name)] = _real("min", "minutes from `time`", frame=record.frames)
+    return Layout("event", variables)

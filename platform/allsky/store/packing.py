@@ -1,22 +1,34 @@
-"""Percent and kelvin as 16-bit integers, under one CF scale and offset."""
+"""Physical values to stored numbers and back."""
 
 import numpy as np
 
-SCALE, OFFSET, FILL = 0.008, -20.0, 65535
+from allsky.store.record import Encoding
+
 CHIP_PX = 128
+CHIPS = Encoding(
+    unit="% or K", dtype="uint16", scale=0.008, offset=-20, fill=65535, size_px=CHIP_PX
+)
+"""One CF scale and offset cover both percent and kelvin."""
 
 
-def pack(values: np.ndarray) -> np.ndarray:
-    """To stored integers. Whatever is not finite, or is beyond any real value, becomes missing."""
-    counts = np.subtract(values, OFFSET, dtype=np.float32)
-    counts *= 1 / SCALE
+def pack(values: np.ndarray, encoding: Encoding = CHIPS) -> np.ndarray:
+    """Whatever is not finite, or is beyond what the stored type holds, becomes missing."""
+    counts = np.subtract(values, encoding.offset, dtype=np.float32)
+    counts *= 1 / encoding.scale
+    if encoding.fill is None:
+        return np.where(np.isfinite(counts), counts, np.nan)
     np.rint(counts, out=counts)
-    counts[~((counts >= 0) & (counts < FILL))] = FILL
-    return counts.astype(np.uint16)
+    limits = np.iinfo(encoding.dtype)
+    counts[~((counts >= limits.min) & (counts <= limits.max))] = encoding.fill
+    return counts.astype(encoding.dtype)
 
 
-def unpack(counts: np.ndarray) -> np.ndarray:
-    """To float32 physical values, with NaN for what is missing."""
-    values = counts * np.float32(SCALE) + np.float32(OFFSET)
-    values[counts == FILL] = np.nan
+def unpack(counts: np.ndarray, encoding: Encoding = CHIPS) -> np.ndarray:
+    """To float32, with NaN for what is missing."""
+    values = counts * np.float32(encoding.scale) + np.float32(encoding.offset)
+    values[counts == encoding.fill] = np.nan
     return values
+
+
+def is_missing(counts: np.ndarray, encoding: Encoding = CHIPS) -> np.ndarray:
+    return np.isnan(counts) if encoding.fill is None else counts == encoding.fill

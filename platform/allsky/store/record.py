@@ -1,6 +1,8 @@
 """What a store says about itself: its length, its sources and their fingerprint."""
 
 import json
+import math
+from datetime import datetime
 from itertools import islice
 from pathlib import Path
 from typing import Literal, get_args
@@ -10,7 +12,7 @@ from allsky.errors import UserError
 
 Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = get_args(Split)
-SplitRule = Literal["date", "ground", "unverified"]
+SplitRule = Literal["date", "ground", "period", "unverified"]
 
 ATTRIBUTE = "allsky"
 SOURCES_FILE = "sources.jsonl"
@@ -19,14 +21,36 @@ SOURCES_FILE = "sources.jsonl"
 class Footprint(Settings):
     """When and where some samples lie."""
 
-    day: str
-    """UTC, as YYYY-MM-DD."""
-    south: float
-    north: float
-    west: float
-    east: float
-    spared_grid_lon: float | None = None
-    """If set, the test blocks of the geostationary grid at this longitude are not included."""
+    start: datetime
+    end: datetime
+    south: float = -90
+    north: float = 90
+    west: float = -180
+    east: float = 180
+    spared_grid: int | None = None
+    """If set, the test blocks of this grid are not included."""
+
+
+class Encoding(Settings):
+    """How a channel's images are stored: value = stored × scale + offset."""
+
+    unit: str
+    dtype: str
+    scale: float = 1
+    offset: float = 0
+    fill: int | None = None
+    """What is stored for a missing pixel; None for NaN."""
+    size_px: int
+    optional: bool = False
+    """Whether a sample may lack the channel altogether."""
+
+    @property
+    def fill_value(self) -> float:
+        return math.nan if self.fill is None else self.fill
+
+    @property
+    def packing(self) -> tuple[str, float, float, int] | None:
+        return None if self.fill is None else (self.dtype, self.scale, self.offset, self.fill)
 
 
 class Source(Settings):
@@ -38,11 +62,13 @@ class Source(Settings):
     """The split that the user named, or the rule that chose."""
     missing_channels: tuple[str, ...] = ()
     synthetic: bool = False
-    footprint: Footprint | None = None
+    footprints: tuple[Footprint, ...] = ()
     """Of the training and validation samples, if there are any and they are dated."""
     counts: dict[Split, int] = {}
     skipped: dict[str, int] = {}
     """How many samples were left out, by the reason."""
+    repaired: dict[str, int] = {}
+    """How many faults were handled without leaving a sample out, by their kind."""
     fingerprint: str = ""
     """Of the store up to and including this source."""
 
@@ -51,22 +77,41 @@ class StoreRecord(Settings):
     """The summary in the attributes of a store's root group."""
 
     format_version: int = 1
-    kind: Literal["chips"]
+    kind: Literal["chips", "events"]
     channels: tuple[str, ...]
+    encodings: dict[str, Encoding] = {}
+    frames: int = 0
+    cadence_s: int = 0
+    """These three describe events."""
     split_rule: SplitRule | None = None
     """None while every source has had its split named by the user."""
-    grid_lon: float | None = None
-    """The geostationary grid whose blocks the `ground` rule uses."""
+    split_cuts: tuple[datetime, datetime] | None = None
+    """Where validation and test begin, under the `period` rule."""
+    grid: int | None = None
+    """The one grid whose blocks split the chips, under the `ground` rule."""
     complete: bool = False
     counts: dict[Split, int] = dict.fromkeys(SPLITS, 0)
     source_count: int = 0
     skipped: dict[str, int] = {}
+    repaired: dict[str, int] = {}
     synthetic: bool = False
     fingerprint: str = ""
 
     @property
     def length(self) -> int:
         return sum(self.counts.values())
+
+    @property
+    def tile_px(self) -> int:
+        """The size of the first channel's frames."""
+        return self.encodings[self.channels[0]].size_px
+
+    def describe_contents(self) -> str:
+        """In words that differ for any two stores that cannot be joined."""
+        if self.kind == "chips":
+            return f"chips of {', '.join(self.channels)}"
+        channels = (f"{n} ({e.unit}, {e.size_px} px, {e.dtype})" for n, e in self.encodings.items())
+        return f"events of {', '.join(channels)}, every {self.cadence_s / 60:g} minutes"
 
 
 def is_store(path: Path) -> bool:
@@ -86,6 +131,16 @@ def read_record(path: Path) -> StoreRecord:
             f"{path} is not an allsky store, or not a whole one. Make one with `allsky prepare`."
         ) from None
     return parse_versioned(StoreRecord, text, path)
+
+
+def require_kind(record: StoreRecord, kind: str, path: Path) -> None:
+    """Refuse a store that a model cannot use at all."""
+    if record.kind != kind:
+        makers = "abi` or `chips" if kind == "chips" else "sevir` or `frames"
+        raise UserError(
+            f"{path} holds {record.describe_contents()}, and this model needs {kind}, from "
+            f"`allsky prepare {makers}`."
+        )
 
 
 def read_finished_record(path: Path) -> StoreRecord:

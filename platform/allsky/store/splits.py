@@ -1,23 +1,26 @@
 """Rules that give each sample its split, and tell which samples a model has already seen.
 
-Each rule deals samples into ten lots: one for validation, one for test and eight for training. A
-lot depends on the sample alone, so extending a store moves nothing.
+Most rules deal samples into ten lots: one for validation, one for test and eight for training.
+A split depends on the sample alone, so extending a store moves nothing.
 """
 
 from collections.abc import Iterable, Mapping
+from datetime import datetime
 
 import numpy as np
 
-from allsky.store.packing import CHIP_PX
-from allsky.store.record import SPLITS, Footprint, SplitRule
+from allsky.store.layout import TIME_DTYPE
+from allsky.store.record import SPLITS, Footprint
 
 TRAIN, VAL, TEST = range(len(SPLITS))
 MIN_DAYS = 10
 """With fewer days than this, a split by date would rest on one day's weather."""
 
 _SPLIT_OF_LOT = np.array([TRAIN] * 2 + [VAL] + [TRAIN] * 4 + [TEST] + [TRAIN] * 2)
-# Footprints hold chip centres. Near the limb, a chip reaches about this far from its own.
-_REACH_DEGREES = 3.0
+# Footprints hold samples' centres. Two samples can touch when those are this far apart.
+_REACH_DEGREES = 5.0
+
+Samples = Mapping[str, np.ndarray]
 
 
 def by_date(times: np.ndarray) -> np.ndarray:
@@ -25,9 +28,9 @@ def by_date(times: np.ndarray) -> np.ndarray:
     return _SPLIT_OF_LOT[times.astype("datetime64[D]").astype(np.int64) % 10]
 
 
-def by_ground(grid_rows: np.ndarray, grid_columns: np.ndarray) -> np.ndarray:
-    """Chip-sized blocks of a fixed grid, in a lattice of which any 3 × 4 blocks hold every lot."""
-    return _SPLIT_OF_LOT[(grid_rows // CHIP_PX * 3 + grid_columns // CHIP_PX) % 10]
+def by_ground(block_rows: np.ndarray, block_columns: np.ndarray) -> np.ndarray:
+    """Blocks of a fixed grid, in a lattice of which any 3 × 4 blocks hold every lot."""
+    return _SPLIT_OF_LOT[(block_rows * 3 + block_columns) % 10]
 
 
 def by_order(rows: np.ndarray) -> np.ndarray:
@@ -35,44 +38,85 @@ def by_order(rows: np.ndarray) -> np.ndarray:
     return _SPLIT_OF_LOT[rows % 10]
 
 
-def choose_rule(times: np.ndarray) -> SplitRule:
-    """By date if there are enough dates to fill every split, and otherwise by ground."""
+def by_period(times: np.ndarray, cuts: tuple[datetime, datetime]) -> np.ndarray:
+    """Training before the first cut, validation from it, and test from the second."""
+    return np.searchsorted(np.array(cuts, TIME_DTYPE), times.astype(TIME_DTYPE), side="right")
+
+
+def fills_every_split(chosen: np.ndarray) -> bool:
+    return len(np.unique(chosen)) == len(SPLITS)
+
+
+def has_enough_days(times: np.ndarray) -> bool:
+    """Whether `by_date` is a sound rule for these times."""
     days = np.unique(times.astype("datetime64[D]"))
-    enough = len(days) >= MIN_DAYS and len(set(by_date(days))) == len(SPLITS)
-    return "date" if enough else "ground"
+    return len(days) >= MIN_DAYS and fills_every_split(by_date(days))
+
+
+def period_cuts(times: np.ndarray) -> tuple[datetime, datetime]:
+    """Cuts that leave about a tenth each to validation and test, and some to all three if it can."""
+    distinct = np.unique(times.astype(TIME_DTYPE))
+    if len(distinct) < len(SPLITS):
+        return (datetime.max, datetime.max)
+    val, test = np.searchsorted(distinct, np.sort(times)[[len(times) * n // 10 for n in (8, 9)]])
+    test = np.clip(test, 2, len(distinct) - 1)
+    return distinct[np.clip(val, 1, test - 1)].item(), distinct[test].item()
+
+
+def _periods(samples: Samples) -> tuple[np.ndarray, np.ndarray]:
+    """An event lasts from its first frame to its last. A chip counts for its whole day."""
+    if "start_time" in samples:
+        return samples["start_time"], samples["end_time"]
+    midnight = samples["time"].astype("datetime64[D]").astype(TIME_DTYPE)
+    return midnight, midnight + np.timedelta64(86_399, "s")
+
+
+def footprint(samples: Samples, spared_grid: int | None) -> Footprint:
+    """The period and box around some dated samples. Unknown places could be anywhere."""
+    starts, ends = _periods(samples)
+    box = {}
+    if "lat" in samples and np.isfinite([samples["lat"], samples["lon"]]).all():
+        lat, lon = samples["lat"], samples["lon"]
+        box = {"south": lat.min(), "north": lat.max(), "west": lon.min(), "east": lon.max()}
+    return Footprint(
+        start=starts.min().item(), end=ends.max().item(), spared_grid=spared_grid, **box
+    )
 
 
 def merge(footprints: Iterable[Footprint]) -> tuple[Footprint, ...]:
-    """One footprint per day that covers all of that day's."""
-    merged: dict[tuple[str, float | None], Footprint] = {}
+    """One footprint per day that covers all of those that start on it."""
+    merged: dict[object, Footprint] = {}
     for new in footprints:
-        old = merged.get((new.day, new.spared_grid_lon), new)
-        merged[new.day, new.spared_grid_lon] = Footprint(
-            day=new.day,
-            south=min(old.south, new.south),
-            north=max(old.north, new.north),
-            west=min(old.west, new.west),
-            east=max(old.east, new.east),
-            spared_grid_lon=new.spared_grid_lon,
+        old = merged.get(key := (new.start.date(), new.spared_grid), new)
+        merged[key] = Footprint(
+            **{
+                edge: min(getattr(old, edge), getattr(new, edge))
+                for edge in ("start", "south", "west")
+            },
+            **{
+                edge: max(getattr(old, edge), getattr(new, edge))
+                for edge in ("end", "north", "east")
+            },
+            spared_grid=new.spared_grid,
         )
     return tuple(merged.values())
 
 
-def overlaps(chips: Mapping[str, np.ndarray], footprints: Iterable[Footprint]) -> np.ndarray:
-    """Which chips, given their coordinates, meet any footprint in both time and place."""
-    days = np.datetime_as_string(chips["time"], unit="D")
-    wanted = set(days)
-    lat, lon = chips["lat"], chips["lon"]
-    on_test_ground = by_ground(chips["grid_row"], chips["grid_column"]) == TEST
-    seen = np.zeros(len(days), bool)
-    for box in (box for box in footprints if box.day in wanted):
+def overlaps(samples: Samples, footprints: Iterable[Footprint]) -> np.ndarray:
+    """Which samples, given their coordinates, meet any footprint in both time and place."""
+    starts, ends = _periods(samples)
+    lat, lon = samples["lat"], samples["lon"]
+    on_test_ground = by_ground(samples["block_row"], samples["block_column"]) == TEST
+    seen = np.zeros(len(lat), bool)
+    for box in footprints:
+        during = (starts <= np.datetime64(box.end)) & (ends >= np.datetime64(box.start))
+        if not during.any():
+            continue
         lon_gap = np.abs((lon - (box.west + box.east) / 2 + 180) % 360 - 180)
-        near = (
-            (lat >= box.south - _REACH_DEGREES)
-            & (lat <= box.north + _REACH_DEGREES)
-            & (lon_gap <= (box.east - box.west) / 2 + _REACH_DEGREES / np.cos(np.radians(lat)))
+        apart = (
+            (lat < box.south - _REACH_DEGREES)
+            | (lat > box.north + _REACH_DEGREES)
+            | (lon_gap > (box.east - box.west) / 2 + _REACH_DEGREES / np.cos(np.radians(lat)))
         )
-        if box.spared_grid_lon is not None:
-            near &= ~(on_test_ground & np.isclose(chips["grid_lon"], box.spared_grid_lon))
-        seen |= near & (days == box.day)
+        seen |= during & ~apart & ~(on_test_ground & (samples["grid"] == box.spared_grid))
     return seen

@@ -18,10 +18,10 @@ from typing import Any
 import numpy as np
 import zarr
 
-from allsky.errors import UserError, listing
+from allsky.errors import UserError
 from allsky.files import exclusive, require_absent, staged
 from allsky.store.arrays import open_array
-from allsky.store.layout import Layout, Variable
+from allsky.store.layout import Variable, layout_of
 from allsky.store.record import (
     ATTRIBUTE,
     SOURCES_FILE,
@@ -42,12 +42,15 @@ class _Appender:
     """Collects the rows of one array, and writes them a whole file at a time."""
 
     def __init__(self, path: Path, length: int) -> None:
-        self.path, self.length = path, length
-        self.array = zarr.open_array(path)
+        self.length, self.held = length, 0
+        self.array: Any = zarr.open_array(path)
         self.rows_per_file = (self.array.shards or self.array.chunks)[0]
-        dtype = self.array.dtype
-        self.buffer = np.empty((self.rows_per_file, *self.array.shape[1:]), dtype)
-        self.held = 0
+        self.buffer = np.empty((self.rows_per_file, *self.array.shape[1:]), self.array.dtype)
+        # tensorstore is faster by far, but has no type for text.
+        self.is_text = self.buffer.dtype.kind == "T"
+        if not self.is_text:
+            self.array = open_array(path)
+        self.flush()  # drops rows from a write that was never committed
 
     def append(self, rows: np.ndarray) -> None:
         while len(rows):
@@ -60,24 +63,22 @@ class _Appender:
                 self.flush()
 
     def flush(self) -> None:
-        # Rows beyond `length` are left from a write that was never committed.
-        self.array.resize((self.length, *self.array.shape[1:]))
-        if not self.held:
-            return
-        start, rows = self.length - self.held, self.buffer[: self.held]
-        if self.array.shards:
-            open_array(self.path)[start:].write(rows).result()
+        shape = (self.length, *self.buffer.shape[1:])
+        if self.is_text:
+            self.array.resize(shape)
         else:
-            self.array.with_config({"write_empty_chunks": True})[start:] = rows
+            self.array = self.array.resize(exclusive_max=shape).result()
+        if self.held:
+            self.array[self.length - self.held :] = self.buffer[: self.held]
         self.held = 0
 
 
 class StoreWriter:
     """Takes the samples of one source after another. Made by `writing`."""
 
-    def __init__(self, path: Path, layout: Layout) -> None:
-        self.path, self.layout = path, layout
-        self.record = read_record(path)
+    def __init__(self, path: Path) -> None:
+        self.path, self.record = path, read_record(path)
+        self.layout = layout = layout_of(self.record)
         self.sources = read_sources(path, self.record)
         self._appenders = {
             name: _Appender(path / name, self.record.length)
@@ -105,6 +106,9 @@ class StoreWriter:
         """Add samples to the current source. `splits` index `SPLITS`; absent variables are fill."""
         rows = self.length + np.arange(len(splits))
         for name, variable in self.layout.variables.items():
+            if variable.optional and name not in samples:
+                self._appenders[name].length += len(splits)
+                continue
             shape = (len(splits), *variable.dimensions.values())
             given = samples[name] if name in samples else np.full(shape, variable.fill)
             values = np.ascontiguousarray(given, variable.dtype)
@@ -118,14 +122,13 @@ class StoreWriter:
 
     def end_source(self, source: Source) -> None:
         """Record the source of the samples appended since the last one."""
-        fingerprint = self._digest.hexdigest()[:32]
+        fingerprint = self._digest.hexdigest()[:32] if self._counts else self.record.fingerprint
         counts = {split: self._counts[split] for split in SPLITS}
         self.sources.append(
             source.model_copy(update={"counts": counts, "fingerprint": fingerprint})
         )
         self.update(
             counts={split: self.record.counts[split] + counts[split] for split in SPLITS},
-            skipped=dict(Counter(self.record.skipped) + Counter(source.skipped)),
             synthetic=self.record.synthetic or source.synthetic,
             source_count=len(self.sources),
             fingerprint=fingerprint,
@@ -133,6 +136,13 @@ class StoreWriter:
         self._start_source()
         if time.monotonic() - self._committed_at_s > _COMMIT_EVERY_S:
             self.commit(complete=False)
+
+    def tally(self, field: str) -> dict[str, int]:
+        """The sum of the sources' `skipped` or `repaired`. Of a retried source, the last counts."""
+        total: Counter[str] = Counter()
+        for source in {source.id: source for source in self.sources}.values():
+            total.update(getattr(source, field))
+        return dict(total)
 
     def update(self, **fields: Any) -> None:
         """Change fields of the record, from the next commit on."""
@@ -145,37 +155,36 @@ class StoreWriter:
         with (self.path / SOURCES_FILE).open("a", encoding="utf-8") as lines:
             for source in self.sources[self._committed_sources :]:
                 lines.write(source.model_dump_json() + "\n")
-        self.update(complete=complete)
+        self.update(
+            complete=complete, skipped=self.tally("skipped"), repaired=self.tally("repaired")
+        )
         _publish(self.path, self.record)
         self._committed_sources, self._committed_at_s = len(self.sources), time.monotonic()
 
 
 @contextmanager
-def writing(path: Path, layout: Layout, empty: StoreRecord) -> Iterator[StoreWriter]:
+def writing(path: Path, empty: StoreRecord) -> Iterator[StoreWriter]:
     """Extend the store at `path`, or create it with the record `empty`."""
     if not is_store(path):
         require_absent(path)
         with staged(path) as draft:
-            _create(draft, layout, empty)
-    found = read_record(path)
-    if (found.kind, found.channels) != (empty.kind, empty.channels):
-        raise UserError(
-            f"{path} holds {found.kind} of {listing(found.channels, most=3)}, and these are "
-            f"{empty.kind} of {listing(empty.channels, most=3)}. Choose another --out."
-        )
+            _create(draft, empty)
+    found, offered = (record.describe_contents() for record in (read_record(path), empty))
+    if found != offered:
+        raise UserError(f"{path} holds {found}, and these are {offered}. Choose another --out.")
     with exclusive(path / ".lock", str(path)):
         try:
-            writer = StoreWriter(path, layout)
+            writer = StoreWriter(path)
             yield writer
             writer.commit(complete=True)
         finally:
-            if not read_record(path).source_count:
+            if not read_record(path).length:
                 shutil.rmtree(path)
 
 
-def _create(path: Path, layout: Layout, record: StoreRecord) -> None:
-    root = zarr.create_group(path)
-    coordinates = [name for name, variable in layout.variables.items() if not variable.dimensions]
+def _create(path: Path, record: StoreRecord) -> None:
+    root, layout = zarr.create_group(path), layout_of(record)
+    coordinates = [name for name, variable in layout.variables.items() if not variable.chunk]
     coordinates += ["split", *layout.labels]
     for name, variable in (layout.variables | {"split": Variable(str, "")}).items():
         _create_array(root, name, variable, layout.sample_dimension)
@@ -192,14 +201,14 @@ def _create(path: Path, layout: Layout, record: StoreRecord) -> None:
 
 def _create_array(group: zarr.Group, name: str, variable: Variable, first_dimension: str) -> None:
     sizes = tuple(variable.dimensions.values())
-    options: dict[str, Any] = {"chunks": (_COORDINATE_CHUNK_ROWS,)}
-    if sizes:
+    options: dict[str, Any] = {"chunks": (_COORDINATE_CHUNK_ROWS, *sizes)}
+    if variable.chunk:
         # Raw bytes: a checksum per sample would halve the reading speed, and so would a codec that
         # saves a quarter of the space. Each shard's index has a checksum, which catches a cut.
         sample_bytes = math.prod(sizes) * np.dtype(variable.dtype).itemsize
         options = {
-            "chunks": (1, *sizes),
-            "shards": (max(1, _SHARD_BYTES // sample_bytes), *sizes),
+            "chunks": (1, *variable.chunk),
+            "shards": (1 if variable.optional else max(1, _SHARD_BYTES // sample_bytes), *sizes),
             "compressors": None,
         }
     group.create_array(

@@ -2,10 +2,12 @@
 
 import logging
 import os
+import re
 from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
+from allsky.errors import UserError
 from allsky.files import home
 
 if TYPE_CHECKING:
@@ -16,6 +18,7 @@ QUIET_MLFLOW = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_MODEL_CATALOG_URI": "",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "3",  # the default waits minutes for a mistyped address
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
 }
 """MLflow otherwise contacts outside addresses, and prints to standard output."""
@@ -29,7 +32,7 @@ def connect() -> tuple["MlflowClient", str]:
     """A client, and the id of the experiment that holds allsky's runs."""
     for name, value in QUIET_MLFLOW.items():
         os.environ.setdefault(name, value)
-    from mlflow import MlflowClient
+    from mlflow import MlflowClient, MlflowException
 
     for logger in ("mlflow", "alembic"):
         logging.getLogger(logger).setLevel(logging.ERROR)
@@ -37,9 +40,21 @@ def connect() -> tuple["MlflowClient", str]:
     home().mkdir(parents=True, exist_ok=True)
     # Processes that create the database at the same moment crash each other.
     with FileLock(home() / "mlflow.lock"):
-        client = MlflowClient(uri, uri)
-        if experiment := client.get_experiment_by_name(EXPERIMENT):
-            return client, experiment.experiment_id
-        # Without a server, artifacts would go to `mlruns` in whatever the working folder is.
-        artifacts = None if uri.startswith("http") else str(home() / "artifacts")
-        return client, client.create_experiment(EXPERIMENT, artifacts)
+        try:
+            client = MlflowClient(uri, uri)
+            experiment = client.get_experiment_by_name(EXPERIMENT)
+        except MlflowException as error:
+            raise UserError(
+                f"MLflow cannot be used at {re.sub('//[^/]*@', '//', uri)} ({error.error_code}). "
+                "Set MLFLOW_TRACKING_URI to a running server or a database, or unset it."
+            ) from None
+        if experiment is None:
+            # Without a server, artifacts would go to `mlruns` in whatever the working folder is.
+            artifacts = None if uri.startswith("http") else str(home() / "artifacts")
+            return client, client.create_experiment(EXPERIMENT, artifacts)
+    if experiment.lifecycle_stage != "active":
+        raise UserError(
+            f"The MLflow experiment '{EXPERIMENT}' was deleted. Bring it back with `mlflow "
+            f"experiments restore -x {experiment.experiment_id}`, or purge it with `mlflow gc`."
+        )
+    return client, experiment.experiment_id

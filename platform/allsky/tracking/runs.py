@@ -63,6 +63,8 @@ class TrackedRun:
             if step > self._last_steps.get(name, -1):
                 self._pending.append((name, value, now_ms, step))
                 self._last_steps[name] = step
+
+    def flush_if_due(self) -> None:
         if time.monotonic() - self._flushed_at_s > _FLUSH_EVERY_S:
             self.flush()
 

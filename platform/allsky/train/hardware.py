@@ -37,7 +37,8 @@ class Fit:
             # The first blocks have the most tokens, and so free the most memory.
             block.recompute = number < self.recomputed_blocks
             if self.compiled:
-                block.compile(dynamic=False)
+                # Blocks share their code, and each shape of each kind of block is compiled apart.
+                block.compile(dynamic=False, recompile_limit=64)
 
 
 def compute_type(precision: str, device: torch.device) -> torch.dtype:
@@ -61,10 +62,10 @@ def free_memory_bytes(world: World) -> int:
 def state_bytes(parameters: int, dtype: torch.dtype, cluster: ClusterSettings, ranks: int) -> float:
     """Device memory for weights, gradients and the optimiser's state, on one worker."""
     stage = cluster.stage(ranks)
-    weights = 4 / (ranks if stage == 3 else 1)
-    gradients = 4 / (ranks if stage >= 2 else 1)
+    partition = 0 if cluster.offload else 4 / ranks
+    weights, gradients = (partition if stage >= first else 4 for first in (3, 2))
     # ZeRO adds a master copy of its partition, and a flat copy of that partition's gradient.
-    optimizer = 0 if cluster.offload else 8 if stage == 0 else 16 / ranks
+    optimizer = 8 if stage == 0 else 4 * partition
     lowered_weights = 0 if dtype == torch.float32 else 2
     return parameters * (weights + gradients + optimizer + lowered_weights)
 

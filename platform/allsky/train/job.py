@@ -79,7 +79,8 @@ class Job:
             assert final
             result = {"step": final.manifest.step, "val_loss": final.manifest.val_loss}
             weights = final.weights(weightless_model(self.card))
-            save_model(self.model_folder, self.card.model_copy(update=result), weights)
+            card, prompts = self.card.model_copy(update=result), self.objective.prompts(self.feed)
+            save_model(self.model_folder, card, weights, prompts)
 
     def start(self, world: World, report: Reporter) -> tuple[Loop, int]:
         """Build the loop, and say how many steps are already done."""

@@ -10,12 +10,15 @@ from torch import Tensor
 
 from allsky.errors import UserError
 from allsky.objectives.base import Example, Objective
-from allsky.schedule import Batch
+from allsky.pictures import Picture
+from allsky.schedule import Batch, select
 from allsky.store.feeds import Feed
 from allsky.train.checkpoints import Checkpoints
 from allsky.train.engine import Engine
 from allsky.train.events import Checkpointed, Measured, Pictured, Reporter
 from allsky.train.settings import TrainSettings
+
+_KEPT_EXAMPLES = 2
 
 
 @dataclass
@@ -70,12 +73,18 @@ class Loop:
 
     def step(self, batches: list[Batch], step: int) -> tuple[Tensor, Tensor]:
         """One update. Returns this rank's part of the loss, and the gradient's norm."""
-        examples = list(self._examples(batches, training=True))
-        count = self.engine.world.sum(torch.stack([e.count for e in examples]).sum()).clamp(min=1)
+        micro_batches = list(self._micro_batches(batches))
+        # The count is needed before the first backward pass. Decoded micro-batches are large, so all
+        # but the first few are decoded again when their turn comes.
+        kept = [self._example(batch, training=True) for batch in micro_batches[:_KEPT_EXAMPLES]]
+        counts = [example.count for example in kept]
+        counts += [self._example(b, training=True).count for b in micro_batches[_KEPT_EXAMPLES:]]
+        count = self.engine.world.sum(torch.stack(counts).sum()).clamp(min=1)
         parts = []
-        for example in examples:
+        for batch in micro_batches:
+            example = kept.pop(0) if kept else self._example(batch, training=True)
             loss = self.engine.call(self.objective.loss_sum, example) / count
-            self.engine.backward(loss, last=example is examples[-1])
+            self.engine.backward(loss, last=batch is micro_batches[-1])
             parts.append(loss.detach())
         return torch.stack(parts).sum(), self.engine.step(step, self._rate(step))
 
@@ -84,32 +93,41 @@ class Loop:
         """Report and return the loss on fixed samples and masks, with no augmentation."""
         world = self.engine.world
         batches = self.feed.validation(self.settings.val_samples, world.rank, world.size)
-        sums: list[Tensor] = []
+        sums: dict[str, Tensor] = {}
+        pictures = []
         self.engine.module.eval()
-        for example in self._examples(batches, training=False):
-            if not sums:
-                picture = self.engine.call(self.objective.picture, example)
-            loss_sum = self.engine.call(self.objective.loss_sum, example)
-            sums.append(torch.stack([loss_sum, example.count]))
+        # Validation's shapes are not worth compiling for.
+        with torch.compiler.set_stance("force_eager"):
+            for batch in self._micro_batches(batches):
+                example = self._example(batch, training=False)
+                if example.task not in sums:
+                    pictures.append(self.engine.call(self.objective.picture, example))
+                loss_sum = self.engine.call(self.objective.loss_sum, example)
+                sums[example.task] = sums.get(example.task, 0) + torch.stack(
+                    [loss_sum, example.count]
+                )
         self.engine.module.train()
-        loss_sum, count = world.sum(torch.stack(sums).sum(0)).tolist()
+
+        by_task = world.sum(torch.stack(list(sums.values()))).tolist()
+        losses = {f"val_loss/{t}": s / max(n, 1) for t, (s, n) in zip(sums, by_task, strict=True)}
+        loss_sum, count = map(sum, zip(*by_task, strict=True))
         val_loss = loss_sum / max(count, 1)
         self._require_finite(val_loss, "validation loss", done)
-        self.report(Measured({done: {"val_loss": val_loss}}))
-        self.report(Pictured(done, picture))
+        self.report(Measured({done: {"val_loss": val_loss} | (losses if len(sums) > 1 else {})}))
+        strips = [strip for picture in pictures for strip in picture.strips]
+        self.report(Pictured(done, Picture(pictures[0].name, strips)))
         return val_loss
 
     def _rate(self, step: int) -> float:
         return self.engine.optimizer.settings.rate_at(step, self.steps)
 
-    def _examples(self, batches: Iterable[Batch], *, training: bool) -> Iterator[Example]:
-        size = self.micro_batch_size
+    def _micro_batches(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         for batch in batches:
-            for start in range(0, len(batch["key"]), size):
-                micro_batch = {name: array[start : start + size] for name, array in batch.items()}
-                yield self.objective.example(
-                    micro_batch, self.engine.world.device, training=training
-                )
+            for start in range(0, len(batch["key"]), self.micro_batch_size):
+                yield select(batch, slice(start, start + self.micro_batch_size))
+
+    def _example(self, batch: Batch, *, training: bool) -> Example:
+        return self.objective.example(batch, self.engine.world.device, training=training)
 
     def _report_interval(self, interval: _Interval, done: int) -> None:
         world, batch_size = self.engine.world, self.settings.batch_size

@@ -21,7 +21,8 @@ _NOT_FOR_MUON = ("embed", "head")
 _MUON_MOMENTUM = 0.95
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _SLOTS = {"adamw": ("exp_avg", "exp_avg_sq"), "muon": ("momentum",)}
-_FIRST_LOSS_SCALE = 2.0**16
+# A loss is a mean over up to 1e9 pixels. If this is too high, a few skipped steps mend it.
+_FIRST_LOSS_SCALE = 2.0**24
 _LOSS_SCALE_DOUBLES_EVERY = 1000
 
 

@@ -1,0 +1,148 @@
+"""What the objectives on events share: from stored frames to standardised tensors."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from allsky.models.card import ModelCard
+from allsky.models.frames import FrameModel, channel_scaling, channels_of, resize
+from allsky.models.sizes import FrameSize
+from allsky.objectives.augment import decode, flip_and_turn
+from allsky.objectives.base import Objective, to_device
+from allsky.objectives.settings import FrameSettings
+from allsky.pictures import Picture, Strip
+from allsky.schedule import Batch
+from allsky.store.record import Encoding
+from allsky.tasks import Slot, Task
+
+
+@dataclass(frozen=True)
+class FrameDecoder:
+    """Makes a task's inputs and targets, at a model's size, from a store's numbers."""
+
+    card: ModelCard
+    encodings: dict[str, Encoding]
+
+    def physical(
+        self, batch: Batch, role: str, task: Task, device: torch.device
+    ) -> tuple[Tensor, Tensor]:
+        """Both are (B, frames, y, x), with NaN for gaps."""
+        assert self.card.frames and isinstance(self.card.architecture, FrameSize)
+        size_px, resampling = self.card.architecture.image_px, self.card.frames.resampling
+        stored = {
+            name: decode(batch[f"{role}/{name}"], device, self.encodings[name])
+            for name in task.channels
+        }
+
+        def frames(slots: list[Slot], through_px: int) -> Tensor:
+            images = (
+                stored[name][:, task.offsets(name).index(offset), None] for name, offset in slots
+            )
+            return torch.cat(
+                [
+                    resize(resize(image, through_px, resampling), size_px, resampling)
+                    for image in images
+                ],
+                dim=1,
+            )
+
+        return frames(task.input_slots, max(1, size_px // task.coarsen)), frames(
+            task.target_slots, size_px
+        )
+
+    def scaling(self, slots: list[Slot], device: torch.device) -> tuple[Tensor, Tensor]:
+        return channel_scaling(self.card, channels_of(slots), device)
+
+    def standardised(
+        self, batch: Batch, role: str, task: Task, device: torch.device
+    ) -> tuple[Tensor, Tensor]:
+        inputs, targets = self.physical(batch, role, task, device)
+        (low, span), (target_low, target_span) = (
+            self.scaling(slots, device) for slots in (task.input_slots, task.target_slots)
+        )
+        return (inputs - low) / span, (targets - target_low) / target_span
+
+
+@dataclass(frozen=True)
+class Frames:
+    """Standardised images, with NaN for gaps."""
+
+    row: Task
+    inputs: Tensor
+    targets: Tensor
+    sample_weights: Tensor
+    weights: Tensor
+    """Per target pixel: 0 if it is missing or only pads. A task weighs the same at any length."""
+    prompt: tuple[Tensor, ...]
+    batch: Batch
+    training: bool
+
+    @property
+    def task(self) -> str:
+        return self.row.name
+
+    @property
+    def count(self) -> Tensor:
+        return self.weights.sum()
+
+
+class Supervised(Objective):
+    """Squared error in z-scores, which is also every other frame objective's validation loss."""
+
+    def __init__(self, settings: FrameSettings, decoder: FrameDecoder) -> None:
+        assert decoder.card.frames
+        self.settings, self.decoder, self.frames = settings, decoder, decoder.card.frames
+
+    def example(self, batch: Batch, device: torch.device, *, training: bool) -> Frames:
+        task = self.frames.tasks[batch["task"][0]]
+
+        def pair(role: str, keys: np.ndarray) -> tuple[Tensor, ...]:
+            images = self.decoder.standardised(batch, role, task, device)
+            return (
+                tuple(flip_and_turn(x, keys) for x in images)
+                if training and self.settings.turns
+                else images
+            )
+
+        inputs, targets = pair("query", batch["key"])
+        prompted = f"prompt/{task.channels[0]}" in batch
+        weights = to_device(batch["weight"], device)[:, None, None, None] / targets.shape[1]
+        return Frames(
+            row=task,
+            inputs=inputs,
+            targets=targets,
+            sample_weights=weights,
+            weights=weights * (targets.isfinite() & inputs.isfinite().all(dim=1, keepdim=True)),
+            prompt=pair("prompt", batch["shared_key"]) if prompted else (),
+            batch=batch,
+            training=training,
+        )
+
+    def predict(self, model: FrameModel, example: Frames) -> Tensor:
+        return model(example.inputs, *example.prompt)
+
+    def loss_sum(self, model: FrameModel, example: Frames) -> Tensor:
+        errors = self.predict(model, example).float() - example.targets.nan_to_num()
+        return (errors.square() * example.weights).sum()
+
+    def picture(self, model: FrameModel, example: Frames) -> Picture:
+        task, device = example.row, example.inputs.device
+        liveliest = int(example.targets.nan_to_num().std(dim=(1, 2, 3)).argmax())
+        output = self.predict(model, example).float().masked_fill(example.weights == 0, torch.nan)
+        # All on the target's scale, so that one colour bar serves a translation too.
+        low, span = (each[-1] for each in self.decoder.scaling(task.target_slots, device))
+        images = dict(
+            zip(("prompt in", "prompt out"), (side[0] for side in example.prompt), strict=False)
+        )
+        images |= {
+            task.name: example.inputs[liveliest],
+            "prediction": output[liveliest],
+            "truth": example.targets[liveliest],
+        }
+        shown = {
+            caption: (image[-1] * span + low).cpu().numpy() for caption, image in images.items()
+        }
+        name = task.target_slots[-1][0]
+        return Picture("predictions", [Strip(name, self.decoder.encodings[name].unit, shown)])

@@ -1,0 +1,116 @@
+"""Learning many tasks at once, each shown by an example."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from allsky.models.frames import FrameModel, prompt_name
+from allsky.models.gfm_paper import MaskedGfm, repeat_last
+from allsky.objectives.base import to_device
+from allsky.objectives.frames import Frames, Supervised
+from allsky.objectives.settings import InContextSettings, MaskedInContextSettings
+from allsky.schedule import uniform
+from allsky.store.event_feed import EventFeed
+
+_BLOCKS = 48
+_BLOCK_AREA_SHARES = (1 / 16, 1 / 4)
+_MAX_BLOCK_ASPECT = 1 / 0.3
+
+
+class InContext(Supervised):
+    """The supervised loss, for a model that is also handed the batch's prompt."""
+
+    settings: InContextSettings
+
+    def prompts(self, feed: EventFeed) -> dict[str, Tensor]:
+        saved, cpu = {}, torch.device("cpu")
+        for task in self.frames.tasks + self.frames.unseen_tasks:
+            for strategy in ("bank", "random"):
+                pairs = [
+                    self.decoder.standardised(
+                        feed.saved_prompt(task, strategy, n), "prompt", task, cpu
+                    )
+                    for n in range(self.settings.saved_prompts)
+                ]
+                for side, images in zip(("given", "wanted"), zip(*pairs, strict=True), strict=True):
+                    saved[prompt_name(task.name, strategy, side)] = torch.cat(images).half()
+        return saved
+
+
+def hiding_order(keys: np.ndarray, purpose: str, side: int, blocks: bool) -> np.ndarray:
+    """(sample, tokens): an image's tokens, from the first to be hidden to the last.
+
+    With `blocks`, they go rectangle by rectangle, so that cutting the list at any length leaves a
+    block-wise mask of exactly that size.
+    """
+    if not blocks:
+        return uniform(keys, purpose, side**2).argsort(axis=1)
+    area, aspect, top, left = (
+        uniform(keys, purpose, 4 * _BLOCKS).reshape(len(keys), 4, -1, 1).swapaxes(0, 1)
+    )
+    area = side**2 * np.interp(area, (0, 1), _BLOCK_AREA_SHARES)
+    aspect = _MAX_BLOCK_ASPECT ** (2 * aspect - 1)
+    rows, columns = np.divmod(np.arange(side**2), side)
+    inside = np.array(True)
+    for places, corner, length in ((rows, top, area * aspect), (columns, left, area / aspect)):
+        length = np.rint(np.sqrt(length)).clip(1, side)
+        start = np.floor(corner * (side - length + 1))
+        inside = inside & (places >= start) & (places < start + length)
+    return np.where(inside.any(axis=1), inside.argmax(axis=1), _BLOCKS).argsort(
+        axis=1, kind="stable"
+    )
+
+
+class MaskedInContext(InContext):
+    """The paper's loss: squared error on hidden patches, plus L1 on each of the whole targets."""
+
+    settings: MaskedInContextSettings
+
+    def predict(self, model: FrameModel, example: Frames) -> Tensor:
+        assert isinstance(model, MaskedGfm)
+        return model.answer(example.inputs, *example.prompt)
+
+    def hidden_tokens(self, example: Frames, tokens: int) -> np.ndarray:
+        """(sample, 4 images, tokens). Every sample of a batch hides equally many."""
+        keys, blocks = example.batch["key"], self.settings.masking == "blocks"
+        some = math.ceil(self.settings.mask_ratio * tokens)
+        counts = {1: some * blocks, 3: some}
+        if uniform(example.batch["shared_key"], "full", 1).item() < self.settings.full_mask_share:
+            counts = {3: tokens}
+        hidden = np.zeros((len(keys), 4, tokens), bool)
+        for image, count in counts.items():
+            order = hiding_order(keys, f"hide {image}", math.isqrt(tokens), blocks)
+            np.put_along_axis(hidden[:, image], order[:, :count], True, axis=1)
+        return hidden
+
+    def loss_sum(self, model: FrameModel, example: Frames) -> Tensor:
+        if not example.training:
+            return super().loss_sum(model, example)
+        assert isinstance(model, MaskedGfm)
+        size, device = model.size, example.inputs.device
+        hidden = self.hidden_tokens(example, size.tokens)
+        visible = np.nonzero(~hidden.reshape(len(hidden), -1))[1].reshape(len(hidden), -1)
+        given, wanted = example.prompt
+        outputs = model(
+            [given, wanted, example.inputs, example.targets], to_device(visible, device), (1, 3)
+        )
+
+        # Each term is a mean. Scaled by the share that is hidden, all three have the same count.
+        side = size.image_px // size.patch_px
+        patch_weights = to_device(
+            (hidden / hidden[0].mean(axis=1).sum()).astype(np.float32), device
+        )
+        pixel_weights = torch.nn.functional.interpolate(
+            patch_weights.unflatten(2, (side, side)), size.image_px
+        )
+        total = example.inputs.new_zeros(())
+        for image, truth, (linear, refined) in zip(
+            (1, 3), (wanted, example.targets), outputs, strict=True
+        ):
+            weights = example.sample_weights * truth.shape[1] / 2 * repeat_last(truth, 2).isfinite()
+            truth = repeat_last(truth, 2).nan_to_num()
+            squared = (linear - truth).square() * pixel_weights[:, image, None]
+            total = total + ((squared + (refined - truth).abs()) * weights).sum()
+        return total

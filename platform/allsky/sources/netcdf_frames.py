@@ -1,0 +1,205 @@
+"""A user's own CF NetCDF, as series of frames with north up and time ascending."""
+
+import warnings
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import xarray as xr
+
+from allsky.errors import UserError, listing, unknown
+from allsky.files import Paths, find_files
+from allsky.sources.abi_files import SYNTHETIC_ATTRIBUTE
+from allsky.store.layout import TIME_DTYPE
+
+MAX_FRAME_PIXELS = 1 << 28
+
+_SUFFIXES = (".nc", ".nc4", ".netcdf", ".cdf")
+_AXIS_NAMES = {
+    "y": {"y", "lat", "latitude", "rlat", "northing", "projection_y_coordinate", "grid_latitude"},
+    "x": {"x", "lon", "longitude", "rlon", "easting", "projection_x_coordinate", "grid_longitude"},
+}
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Frames with equal grids cover the same ground."""
+
+    height: int
+    width: int
+    first_row: int
+    first_column: int
+    """Where the first pixel lies, counted in pixels from the origin of the coordinates."""
+    spacing: str
+
+    @property
+    def number(self) -> int:
+        return zlib.crc32(repr(self).encode()) >> 1
+
+
+@dataclass(frozen=True)
+class Field:
+    """One variable of one file."""
+
+    file: Path
+    name: str
+    unit: str
+    packing: tuple[str, float, float, int] | None
+    """Type, scale, offset and fill, if the file packs it into integers."""
+    grid: Grid
+    times: np.ndarray
+    synthetic: bool
+
+
+@contextmanager
+def _opened(file: Path) -> Iterator[xr.Dataset]:
+    try:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            xr.open_dataset(file, engine="netcdf4", decode_coords="all", cache=False) as dataset,
+        ):
+            yield dataset
+    except (OSError, RuntimeError, ValueError) as error:
+        raise UserError(
+            f"{file} cannot be read: it is truncated, or is not CF NetCDF. Fetch it again, or "
+            f"move it away. ({str(error).splitlines()[0][:150]})"
+        ) from None
+
+
+def find_fields(paths: Paths, variables: Sequence[str] = ()) -> list[Field]:
+    """The named variables of each file, or else all that are images in time."""
+    fields, offered = [], set()
+    for file in find_files(paths, lambda file: file.suffix.lower() in _SUFFIXES, "NetCDF files"):
+        with _opened(file) as dataset:
+            names = _image_names(dataset, file)
+            offered.update(names)
+            for name in (name for name in names if name in variables or not variables):
+                fields.append(_field(dataset, name, file))
+    for name in set(variables) - offered:
+        raise unknown("variable", name, sorted(offered))
+    return fields
+
+
+def _time_name(dataset: xr.Dataset, file: Path) -> str:
+    dated = [str(n) for n, v in dataset.variables.items() if v.dtype.kind == "M" and v.ndim < 2]
+    if not dated:
+        raise UserError(
+            f"{file} has no time. It needs a variable with CF units such as 'seconds since "
+            "1970-01-01', in the standard calendar."
+        )
+    return max(
+        dated,
+        key=lambda n: (
+            dataset[n].size,
+            dataset[n].attrs.get("standard_name") == "time",
+            n.lower() in ("time", "valid_time"),
+        ),
+    )
+
+
+def _image_names(dataset: xr.Dataset, file: Path) -> list[str]:
+    time = dataset[_time_name(dataset, file)].squeeze()
+    names = [
+        str(name)
+        for name, variable in dataset.data_vars.items()
+        if variable.dtype.kind in "fiu"
+        and set(time.dims) <= set(variable.dims)
+        and variable.squeeze().ndim == time.ndim + 2
+        and not _is_axis(dataset, name, "y", "x")
+    ]
+    if not names:
+        shapes = listing(f"{name} {dict(v.sizes)}" for name, v in dataset.data_vars.items())
+        raise UserError(
+            f"{file} has no variable of time, y and x; it has {shapes or 'none'}. Select one "
+            "level or member first."
+        )
+    return names
+
+
+def _is_axis(dataset: xr.Dataset, name: object, *axes: str) -> bool:
+    attributes = dataset[name].attrs
+    words = {
+        str(w).lower() for w in (name, attributes.get("axis"), attributes.get("standard_name"))
+    }
+    return any(words & _AXIS_NAMES[axis] for axis in axes)
+
+
+def _oriented(dataset: xr.Dataset, name: str, file: Path) -> xr.DataArray:
+    """Still lazy, as (time, y, x) or, in a file of one frame, (y, x)."""
+    time, field = dataset[_time_name(dataset, file)].squeeze(), dataset[name].squeeze()
+    y, x = (dimension for dimension in field.dims if dimension not in time.dims)
+    if _is_axis(dataset, y, "x") or _is_axis(dataset, x, "y"):
+        y, x = x, y
+    lat, _ = _lat_lon(dataset, y, x)
+    northing = field[y] if y in field.coords else lat.isel({x: 0}) if lat is not None else None
+    if northing is not None and northing[0] < northing[-1]:
+        field = field.isel({y: slice(None, None, -1)})
+    if x in field.coords and np.median(np.diff(field[x].astype(float))) < 0:
+        field = field.isel({x: slice(None, None, -1)})
+    return field.transpose(*time.dims, y, x)
+
+
+def _lat_lon(dataset: xr.Dataset, y: object, x: object) -> list[xr.DataArray | None]:
+    def find(*names: str) -> xr.DataArray | None:
+        for name, variable in dataset.variables.items():
+            words = {str(name).lower(), variable.attrs.get("standard_name")}
+            if words & set(names) and variable.ndim and set(variable.dims) <= {y, x}:
+                return dataset[name]
+        return None
+
+    return [find("lat", "latitude"), find("lon", "longitude")]
+
+
+def _field(dataset: xr.Dataset, name: str, file: Path) -> Field:
+    field = _oriented(dataset, name, file)
+    (height, width), firsts, steps = field.shape[-2:], [], []
+    if height * width > MAX_FRAME_PIXELS:
+        raise UserError(f"{name} in {file} has over {MAX_FRAME_PIXELS:,} pixels a frame. Crop it.")
+    for dimension in field.dims[-2:]:
+        values = field[dimension].values.astype(float)
+        steps.append(float(np.median(np.diff(values))) or 1.0)
+        firsts.append(int(np.floor(values[0] / steps[-1] + 0.25)))
+    times = np.atleast_1d(dataset[_time_name(dataset, file)].squeeze().dt.round("s").values)
+    if np.isnat(times).any():
+        raise UserError(f"{file} has a frame with no time.")
+    return Field(
+        file=file,
+        name=name,
+        unit=str(field.attrs.get("units", "")).strip(),
+        packing=_packing(dataset[name].encoding),
+        grid=Grid(height, width, *firsts, spacing=f"{steps[0]:.3g} {steps[1]:.3g}"),
+        times=times.astype(TIME_DTYPE),
+        synthetic=SYNTHETIC_ATTRIBUTE in dataset.attrs,
+    )
+
+
+def _packing(encoding: dict) -> tuple[str, float, float, int] | None:
+    dtype, fill = np.dtype(encoding["dtype"]), encoding.get("_FillValue")
+    if dtype.kind not in "iu" or dtype.itemsize > 2 or fill is None or "_Unsigned" in encoding:
+        return None
+    scale, offset = encoding.get("scale_factor", 1), encoding.get("add_offset", 0)
+    return dtype.name, float(scale), float(offset), int(fill)
+
+
+def read_rows(field: Field, frames: Sequence[int], top: int, bottom: int) -> np.ndarray:
+    """Float32 (frame, y, x) in physical units, with NaN for gaps."""
+    with _opened(field.file) as dataset:
+        oriented = _oriented(dataset, field.name, field.file)[..., top:bottom, :]
+        parts = [oriented[frame] for frame in frames] if oriented.ndim == 3 else [oriented]
+        return np.stack([part.values.astype(np.float32) for part in parts])
+
+
+def locate(field: Field, rows: np.ndarray, columns: np.ndarray) -> dict[str, np.ndarray]:
+    """`lat` and `lon` of some pixels, if the file gives them."""
+    with _opened(field.file) as dataset:
+        y, x = _oriented(dataset, field.name, field.file).dims[-2:]
+        lat, lon = _lat_lon(dataset, y, x)
+        if lat is None or lon is None:
+            return {}
+        located = dataset.assign_coords(_lat=lat.variable, _lon=lon.variable)
+        pixels = {y: xr.DataArray(rows), x: xr.DataArray(columns)}
+        picked = _oriented(located, field.name, field.file).isel(pixels)
+        return {"lat": picked["_lat"].values, "lon": (picked["_lon"].values + 180) % 360 - 180}

@@ -1,0 +1,91 @@
+"""SEVIR's catalogue, as published or as a spreadsheet saves it."""
+
+import io
+import re
+import warnings
+
+import pandas as pd
+
+from allsky.errors import UserError, listing
+
+MAX_CATALOGUE_BYTES = 256 << 20
+"""The whole archive's takes 33 MB."""
+
+_TEXT = ("id", "file_name", "img_type", "time_utc", "minute_offsets")
+_CORNERS = ("llcrnrlat", "llcrnrlon", "urcrnrlat", "urcrnrlon")
+_REQUIRED = (*_TEXT, "file_index")
+_HEADER = re.compile(r"^.*file[_ ]name\"? *([,;\t|]).*$", re.IGNORECASE | re.MULTILINE)
+_SLASHED_DATE = re.compile(r"\d{1,2}[/.-]\d{1,2}[/.-]\d{2,4}\b")
+
+
+def parse_catalogue(content: bytes, origin: str) -> pd.DataFrame:
+    """One row per event and sensor, with `time`, `episode_time`, `lat` and `lon` worked out."""
+    text = content.decode("utf-8-sig", errors="replace")
+    if not (header := _HEADER.search(text[: 1 << 16])):
+        raise UserError(
+            f"{origin} is not SEVIR's catalogue in UTF-8: it has no header with file_name in it."
+        )
+    try:
+        table = pd.read_csv(
+            io.StringIO(text[header.start() :]), sep=header[1], dtype=str, index_col=False
+        )
+    except ValueError as error:
+        raise UserError(f"{origin} is not a regular table. ({str(error).strip()})") from None
+    table.columns = table.columns.str.strip().str.lower().str.replace(" ", "_")
+    if absent := [name for name in _REQUIRED if name not in table]:
+        raise UserError(f"{origin} lacks the columns {listing(absent)}.")
+    table = table.reindex(columns=[*_REQUIRED, *_CORNERS, "episode_id"]).astype("string")
+    table = table.apply(lambda column: column.str.strip()).replace("", pd.NA)
+    table["img_type"] = table["img_type"].str.lower()
+    table = table[table["img_type"].notna() & ~table["img_type"].isin(["lght", "img_type"])]
+    if table.empty:
+        raise UserError(f"{origin} lists no images.")
+
+    # Only the semicolon-separated kind can have decimal commas.
+    numbers = table[["file_index", "episode_id", *_CORNERS]].apply(
+        lambda column: pd.to_numeric(column.str.replace(",", "."), errors="coerce").astype(float)
+    )
+    table = table[list(_TEXT)].assign(
+        file_name=table["file_name"].str.replace("\\", "/"),
+        file_index=numbers["file_index"],
+        time=_parse_times(table, origin),
+        lat=numbers[["llcrnrlat", "urcrnrlat"]].mean(axis=1),
+        lon=numbers[["llcrnrlon", "urcrnrlon"]].mean(axis=1),
+    )
+    if (broken := table[["id", "file_name", "file_index"]].isna().any(axis=1)).any():
+        raise UserError(
+            f"In {origin}, row {broken.idxmax() + 1} lacks an id, a file_name or a numeric "
+            "file_index. Mend or remove it."
+        )
+    episodes = numbers["episode_id"].groupby(table["id"]).transform("first")
+    first_times = table["time"].groupby(episodes).transform("min").fillna(table["time"])
+    return table.assign(episode_time=first_times.dt.floor("D"))
+
+
+def _parse_times(table: pd.DataFrame, origin: str) -> pd.Series:
+    written = table["time_utc"].fillna("")
+    readings = []
+    for day_first in (False, True) if written.str.match(_SLASHED_DATE).any() else (False,):
+        with warnings.catch_warnings(action="ignore"):
+            times = pd.to_datetime(
+                written, format="mixed", dayfirst=day_first, errors="coerce", utc=True
+            )
+        readings.append(times.dt.tz_localize(None))
+    if (unread := readings[0].isna() | ~written.str.contains(r"\d:\d\d")).any():
+        raise UserError(
+            f"In {origin}, row {unread.idxmax() + 1} has time_utc '{written[unread].iloc[0]}', "
+            "which is not a date with a time. Write it like 2019-05-12 18:30:00."
+        )
+    if len(readings) == 1 or readings[0].equals(readings[1]):
+        return readings[0]
+
+    # A number above 12 can only be a day, and shows which comes first.
+    fields = written.str.extract(r"^(\d{1,2})\D(\d{1,2})\D").astype(float)
+    day_first, month_first = (fields > 12).any()
+    if day_first == month_first:
+        example = written[readings[0] != readings[1]].iloc[0]
+        raise UserError(
+            f"In {origin}, time_utc '{example}' could have its day or its month first. "
+            "Write the dates like 2019-05-12 18:30:00."
+        )
+    return readings[int(day_first)]

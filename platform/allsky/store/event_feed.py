@@ -1,0 +1,106 @@
+"""Batches of tasks, with their prompts, from an event store."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from allsky.schedule import Batch, Rows, fixed_rows, mix, permute, training_rows
+from allsky.store.arrays import StoreReader
+from allsky.store.packing import is_missing
+from allsky.store.record import Encoding, Split
+from allsky.store.windows import Windows
+from allsky.tasks import Task
+
+_TRAINING_CANDIDATES = 3
+_BANK_CANDIDATES = 16
+
+
+@dataclass(frozen=True)
+class EventFeed:
+    """A batch is of one task: `query/<channel>`, `prompt/<channel>` and the task's number.
+
+    Prompts always come from the training split.
+    """
+
+    reader: StoreReader
+    counts: dict[Split, int]
+    encodings: dict[str, Encoding]
+    tasks: tuple[Task, ...]
+    prompts: Literal["shared", "own", "none"]
+    tasks_per_step: int = 1
+    seed: int = 0
+    batch_size: int = 32
+
+    @cached_property
+    def _windows(self) -> dict[tuple[str, Split], Windows]:
+        return {}
+
+    def windows(self, task: Task, split: Split) -> Windows:
+        if (task.name, split) not in self._windows:
+            self._windows[task.name, split] = Windows(
+                self.reader, task, split, self.counts[split], daylight_only=split == "train"
+            )
+        return self._windows[task.name, split]
+
+    @property
+    def training_samples(self) -> int:
+        return sum(len(self.windows(task, "train")) for task in self.tasks)
+
+    def training(self, step: int, rank: int, ranks: int) -> list[Batch]:
+        """Tasks take turns, in a new order each round, and each works through its own epochs."""
+        parts = math.gcd(self.batch_size, self.tasks_per_step)
+        rounds, places = np.divmod(step * parts + np.arange(parts), len(self.tasks))
+        numbers = permute(places, len(self.tasks), mix("tasks", self.seed, rounds))
+        batches = []
+        for number, visit in zip(numbers.tolist(), rounds.tolist(), strict=True):
+            task, seed = self.tasks[number], int(mix("task", self.seed, number)[0])
+            windows, shared_key = self.windows(task, "train"), mix("prompt", seed, visit)
+            rows = training_rows(seed, visit, self.batch_size // parts, len(windows)).share(
+                rank, ranks
+            )
+            if self.prompts == "own":  # any sample but the query itself
+                skip = 1 + mix("prompt", rows.key) % max(1, len(windows) - 1)
+                prompt = windows.read((rows.index + skip.astype(np.int64)) % len(windows), "prompt")
+            else:
+                prompt = self.best_prompt(task, shared_key, _TRAINING_CANDIDATES)
+            batches.append(self._batch(number, "train", rows, shared_key) | prompt)
+        return batches
+
+    def validation(self, samples: int, rank: int, ranks: int) -> Iterator[Batch]:
+        """Equally many of each task, under the first prompt of its bank."""
+        for number, task in enumerate(self.tasks):
+            size, prompt = len(self.windows(task, "val")), self.saved_prompt(task, "bank", 0)
+            stop = min(size, max(1, samples // len(self.tasks)))
+            for start in range(0, stop, 32 * ranks):
+                rows = fixed_rows(start, min(stop, start + 32 * ranks), size).share(rank, ranks)
+                yield self._batch(number, "val", rows, mix("fixed")) | prompt
+
+    def _batch(self, number: int, split: Split, rows: Rows, shared_key: np.ndarray) -> Batch:
+        queries = self.windows(self.tasks[number], split).read(rows.index, "query")
+        return rows.batch(task=np.array([number]), shared_key=shared_key, **queries)
+
+    def saved_prompt(self, task: Task, strategy: str, number: int) -> Batch:
+        """A member of the task's bank, or of its random prompts. Neither depends on the seed."""
+        return self.best_prompt(
+            task, mix(strategy, number), _BANK_CANDIDATES if strategy == "bank" else 1
+        )
+
+    def best_prompt(self, task: Task, key: np.ndarray, candidates: int) -> Batch:
+        """Of some random samples, the one whose target varies most. A dry one shows no task."""
+        if self.prompts == "none":
+            return {}
+        windows = self.windows(task, "train")
+        index = (mix(key, np.arange(candidates)) % len(windows)).astype(np.int64)
+        name, offset = task.target_slots[-1]
+        rows, origins = windows.locate(index)
+        targets = self.reader.read(name, (rows, origins + offset))[:, ::4, ::4]
+        seen = ~is_missing(targets, self.encodings[name])
+        spread = [
+            image[valid].std() * valid.mean() if valid.any() else 0
+            for image, valid in zip(targets, seen, strict=True)
+        ]
+        return windows.read(index[[np.argmax(spread)]], "prompt")
