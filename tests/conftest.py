@@ -49,6 +49,17 @@ def chip_store(abi_files, tmp_path_factory):
     return store
 
 
+@pytest.fixture(scope="session")
+def event_store(tmp_path_factory):
+    """Ten synthetic SEVIR events, at a twelfth of the real size."""
+    from allsky.api.prepare import prepare_sevir
+    from allsky.demo.sevir import write_archive
+
+    folder = tmp_path_factory.mktemp("sevir")
+    prepare_sevir(write_archive(folder / "archive", events=10, shrink=12), folder / "events.zarr")
+    return folder / "events.zarr"
+
+
 @pytest.fixture
 def cli(capsys):
     """Runs `allsky` in this process, and gives the exit status, standard output and error."""

@@ -67,6 +67,19 @@ def ray_head(folder, cpus, cwd):
 
 
 @contextmanager
+def s3_server(folder):
+    """Yields the environment in which S3 clients talk to it, and to nothing else."""
+    port = free_port()
+    with serving([BIN / "moto_server", "-H", "127.0.0.1", "-p", port], port, folder / "s3.log"):
+        yield {
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+            "AWS_ACCESS_KEY_ID": "test",
+            "AWS_SECRET_ACCESS_KEY": "test",
+            "AWS_DEFAULT_REGION": "us-east-1",
+        }
+
+
+@contextmanager
 def mlflow_server(folder):
     """Yields its address."""
     port = free_port()

@@ -32,6 +32,29 @@ MICRO = {
 }
 
 
+_MICRO_FRAMES = {
+    "model.image_px": 16,
+    "model.width": 16,
+    "objective.saved_prompts": 3,
+    "train.batch_size": 6,
+    "train.steps": 8,
+    "train.val_samples": 16,
+    "optimizer.rate": 1e-3,
+}
+_MICRO_VIT = _MICRO_FRAMES | {"model.patch_px": 4, "model.depth": 2, "model.heads": 2}
+MICRO_GFM = {
+    "weathergfm-tiny": _MICRO_VIT,
+    "weathergfm-base-paper": _MICRO_VIT
+    | {"model.decoder_width": 8, "model.decoder_depth": 1, "model.decoder_heads": 2},
+    "weathergfm-vit-paper": _MICRO_VIT | {"model.mlp_width": 32},
+    "weathergfm-unet-paper": _MICRO_FRAMES | {"model.multipliers": [1, 2], "model.blocks": 1},
+}
+
+
+def gfm_job(store, folder, preset="weathergfm-tiny", changes=None):
+    return job_for(store, folder, changes, preset, MICRO_GFM[preset])
+
+
 def real_data(name):
     path = REPOSITORY.parent / "shared" / "data" / name
     if not path.exists():

@@ -82,6 +82,12 @@ def test_a_run_resumes_as_one_run_even_after_its_store_moved_and_grew(run, abi_f
     assert tracked_history(resumed.run_id)["loss"] == tracked_history(undisturbed.run_id)["loss"]
 
 
+def test_a_tracker_that_cannot_be_used_is_named(run, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "unknown://name:secret@place")
+    with pytest.raises(UserError, match="cannot be used at unknown://place"):
+        run()
+
+
 def test_unnamed_runs_are_new_runs(run):
     first, second = (run({"run.name": None, "train.steps": 1}) for _ in range(2))
     assert first.name != second.name

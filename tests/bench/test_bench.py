@@ -3,6 +3,7 @@
 import pytest
 
 from allsky.api.bench import BENCHMARKS, bench
+from allsky.bench.gfm_models import SHAPES, jobs, parameter_counts
 from allsky.bench.inputs import bare_job, noise_store
 from allsky.bench.svtoa_step import TimmSimMim
 from allsky.models.folder import weightless_model
@@ -15,6 +16,12 @@ def test_the_step_baseline_is_the_same_size_as_our_model(tmp_path):
         for model in (weightless_model(card), TimmSimMim(card.architecture))
     )
     assert ours == theirs
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_weathergfm_layouts_race_at_equal_size(shape, event_store):
+    ours, paper = parameter_counts(*jobs(event_store, SHAPES[shape], on_gpu=False))
+    assert ours == pytest.approx(paper, rel=0.05)
 
 
 @pytest.mark.slow

@@ -4,8 +4,9 @@ import ipaddress
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 
+import numpy as np
 import psutil
 import pytest
 
@@ -85,6 +86,27 @@ def test_a_mistake_found_by_a_worker_exits_2_without_a_traceback(chip_store):
     assert finished.returncode == 2
     assert "not finite" in finished.stderr
     assert "Traceback" not in finished.stderr
+
+
+def test_a_full_pipeline_leaves_the_consumers_process_idle(chip_store, tmp_path, monkeypatch):
+    from allsky.cluster.session import ray_session
+
+    feed = job_for(chip_store, tmp_path).feed
+    with ray_session():
+        from ray.data._internal.execution.streaming_executor import StreamingExecutor
+
+        from allsky.cluster.data import stream_batches
+
+        steps, step = [], StreamingExecutor._scheduling_loop_step
+        monkeypatch.setattr(
+            StreamingExecutor, "_scheduling_loop_step", lambda *a: steps.append(1) or step(*a)
+        )
+        with closing(stream_batches(feed, range(5, 10**6), 1, 2)) as batches:
+            for number in range(5, 70):
+                np.testing.assert_equal(next(batches), feed.training(number, 1, 2))
+            steps.clear()
+            time.sleep(3)
+            assert 0 < len(steps) < 30
 
 
 def test_a_tracking_server_is_honoured_and_its_models_download(chip_store, tmp_path, monkeypatch):

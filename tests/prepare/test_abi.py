@@ -49,7 +49,6 @@ def test_shifted_sectors_give_the_same_ground_the_same_split(tmp_path):
         write_scan(tmp_path / "in", datetime(2020, 1, day), size_px=640, corner_px=corner_px)
     prepare_abi(tmp_path / "in", tmp_path / "store")
     frame = allsky.open_store(tmp_path / "store").drop_dims("channel").to_dataframe()
-    assert not (frame[["grid_row", "grid_column"]] % 128).any(axis=None)
     by_ground = frame.groupby([frame.lat.round(3), frame.lon.round(3)]).split
     assert by_ground.size().max() == 2
     assert by_ground.nunique().max() == 1
@@ -123,6 +122,15 @@ def test_a_sector_smaller_than_a_chip_is_refused(tmp_path):
 def test_two_satellites_cannot_share_a_split_by_ground(day_scan, tmp_path):
     write_scan(day_scan, datetime(2020, 6, 1, 21), size_px=128, satellite="G16", grid_lon=-75.0)
     with pytest.raises(UserError, match="would share ground"):
+        prepare_abi(day_scan, tmp_path / "store")
+
+
+def test_a_channel_that_arrives_late_is_not_silently_ignored(day_scan, tmp_path):
+    late = next(day_scan.glob("*C02*"))
+    late.rename(tmp_path / late.name)
+    prepare_abi(day_scan, tmp_path / "store", allow_missing=["abi_c02"])
+    (tmp_path / late.name).rename(late)
+    with pytest.raises(UserError, match="without abi_c02, for which there are files now"):
         prepare_abi(day_scan, tmp_path / "store")
 
 

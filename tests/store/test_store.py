@@ -13,7 +13,6 @@ from allsky.errors import UserError
 from allsky.files import exclusive
 from allsky.store import splits
 from allsky.store.arrays import StoreReader
-from allsky.store.layout import chip_layout
 from allsky.store.packing import pack, unpack
 from allsky.store.record import SPLITS, Footprint, read_record
 from allsky.store.writer import writing
@@ -63,26 +62,29 @@ def test_a_second_writer_is_refused(chip_store):
     with (
         exclusive(chip_store / ".lock", "it"),
         pytest.raises(UserError, match="Another process"),
-        writing(chip_store, chip_layout(record.channels), record),
+        writing(chip_store, record),
     ):
         pass
 
 
 @given(st.integers(0, 80), st.integers(0, 80))
 def test_any_small_sector_has_every_split(row, column):
-    rows, columns = np.mgrid[row : row + 3, column : column + 4] * 128
+    rows, columns = np.mgrid[row : row + 3, column : column + 4]
     assert set(splits.by_ground(rows, columns).ravel()) == {0, 1, 2}
 
 
 def test_overlap_needs_the_same_day_and_place_even_across_the_date_line():
-    box = Footprint(day="2020-01-01", south=10, north=20, west=170, east=179.5)
+    box = Footprint(
+        start="2020-01-01T06:00", end="2020-01-01T07:00", south=10, north=20, west=170, east=179.5
+    )
     chips = {
         "time": np.array(
             ["2020-01-01T23", "2020-01-02", "2020-01-01", "2020-01-01", "NaT"], "M8[s]"
         ),
         "lat": np.array([15, 15, 40, 15, np.nan]),
         "lon": np.array([175, 175, 175, -179.9, np.nan]),
-        "grid_row": np.zeros(5, int),
-        "grid_column": np.zeros(5, int),
+        "grid": np.zeros(5, int),
+        "block_row": np.zeros(5, int),
+        "block_column": np.zeros(5, int),
     }
     assert splits.overlaps(chips, [box]).tolist() == [True, False, False, True, False]

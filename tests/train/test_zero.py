@@ -2,7 +2,7 @@ import pytest
 
 from allsky.models.folder import load_weights
 from ranks import run_on_ranks
-from support import assert_same_run, job_for, run_plain
+from support import assert_same_run, gfm_job, job_for, run_plain
 
 pytestmark = pytest.mark.processes
 
@@ -74,6 +74,29 @@ def test_a_run_moves_between_worker_counts_stages_and_engines(references, make_j
         history, weights = run_plain(job)
         assert list(history["loss"]) == [13, 14, 15, 16]
         assert_same_run(references[name], (history, weights))
+
+
+def test_all_eight_weathergfm_tasks_train_alike_at_every_stage(event_store, tmp_path):
+    presets, stages = ("weathergfm-tiny", "weathergfm-base-paper"), (1, 2, 3)
+    cases = [(preset, stage) for preset in presets for stage in stages]
+    common = {"objective.tasks_per_step": 2}
+    jobs = [
+        gfm_job(
+            event_store,
+            tmp_path / f"{preset}{stage}",
+            preset,
+            common | {"cluster.workers": 2, "cluster.zero": stage},
+        )
+        for preset, stage in cases
+    ]
+    plain = {
+        name: run_plain(gfm_job(event_store, tmp_path / name, name, common))[0] for name in presets
+    }
+    for (preset, _), history in zip(cases, run_on_ranks(jobs, 2, tmp_path / "group"), strict=True):
+        losses = [name for name in history if "loss" in name]
+        assert len(losses) == 2 + 8
+        for name in losses:
+            assert history[name] == pytest.approx(plain[preset][name], abs=1e-5, rel=1e-5)
 
 
 def test_lower_precision_works_under_zero(references, make_job, tmp_path):

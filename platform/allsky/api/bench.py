@@ -13,7 +13,15 @@ from allsky.api.train import train
 from allsky.bench.race import Race, Size
 from allsky.errors import UserError, unknown
 
-BENCHMARKS = ("svtoa-step", "loader", "overhead", "memory")
+BENCHMARKS = (
+    "svtoa-step",
+    "loader",
+    "overhead",
+    "memory",
+    "weathergfm-step",
+    "weathergfm-predict",
+    "sevir-loader",
+)
 
 
 def bench(name: str, size: Size = "small", *, progress: Progress = silently) -> dict[str, Any]:

@@ -95,6 +95,8 @@ def _describe_model(folder: Path) -> dict[str, Any]:
     card = read_card(folder)
     parameters = sum(parameter.numel() for parameter in weightless_model(card).parameters())
     summary = {"path": str(folder), "kind": "model", "parameters": parameters}
+    if card.frames:
+        summary["tasks"] = [task.name for task in card.frames.tasks]
     return summary | card.model_dump(mode="json")
 
 
@@ -149,7 +151,7 @@ def _describe_frames(file: Path) -> tuple[dict[str, Any], Picture]:
         "kind": "NetCDF frames",
         "synthetic": fields[0].synthetic,
         "variables": {field.name: f"({field.unit})" for field in fields},
-        "frames": f"{len(times)}, {times.min()} to {times.max()}",
+        "times": f"{len(times)}, {times.min()} to {times.max()}",
         "size_px": [grid.height, grid.width],
     }
     strips = [

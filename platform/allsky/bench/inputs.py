@@ -9,13 +9,16 @@ from typing import Any
 import numpy as np
 
 from allsky.channels import MODIS
+from allsky.demo.sevir import write_archive
 from allsky.models.card import Scaling
 from allsky.prepare.fill import Block, Plan, fill_store
+from allsky.prepare.sevir import plan_sevir
 from allsky.recipes.assemble import make_job, plan_run
 from allsky.recipes.presets import load_recipe
 from allsky.recipes.state import RunFolder
+from allsky.sources.sevir import SENSORS, open_archive
 from allsky.store.packing import CHIP_PX, pack
-from allsky.store.record import StoreRecord
+from allsky.store.record import Split, StoreRecord
 from allsky.train.job import Job
 
 _BLOCK_CHIPS = 16
@@ -54,3 +57,10 @@ def bare_job(preset: str, store: Path, changes: Mapping[str, Any]) -> Job:
     recipe = load_recipe(preset, {**changes, "run.name": "bench", "cluster.workers": 0})
     folder = RunFolder(Path(tempfile.mkdtemp(dir=store.parent)))
     return make_job(recipe, plan_run(recipe, store, None), store, folder)
+
+
+def sevir_store(folder: Path, events: int = 4, shrink: int = 6, split: Split | None = None) -> Path:
+    """An event store, with the archive that it was made from beside it."""
+    archive = open_archive([str(write_archive(folder / "sevir", events, shrink))])
+    fill_store(plan_sevir(archive, list(SENSORS)), folder / "sevir.zarr", split=split)
+    return folder / "sevir.zarr"

@@ -70,6 +70,12 @@ def train(
     print_fields(result.model_dump(), as_json)
 
 
+def _as_typed(value: object) -> str:
+    if value and isinstance(value, list) and isinstance(value[0], dict):
+        return f"[{value[0]['name']}, … {len(value)} in all]"
+    return "null" if value is None else str(value)
+
+
 @app.command()
 def presets(
     preset: Annotated[str | None, typer.Argument(help="Show every key of this one.")] = None,
@@ -84,10 +90,7 @@ def presets(
 
     if preset:
         keys = flatten(recipe := load_recipe(preset))
-        rows = [
-            (f"{key}={'null' if value is None else value}", explain(recipe, key))
-            for key, value in keys.items()
-        ]
+        rows = [(f"{key}={_as_typed(value)}", explain(recipe, key)) for key, value in keys.items()]
         print_json(keys) if as_json else print_table(None, rows)
     elif as_json:
         print_json({"presets": {name: flatten(recipe) for name, recipe in PRESETS.items()}})
@@ -101,8 +104,17 @@ def evaluate(
     store: Annotated[str, typer.Argument(help="A store from `allsky prepare`.")],
     split: Literal["train", "val", "test"] = "test",
     max_samples: Annotated[
-        int | None, typer.Option(min=1, help="Score a fixed subset of this size.")
+        int | None, typer.Option(min=1, help="Score a fixed subset of this size, for each task.")
     ] = None,
+    task: Annotated[list[str] | None, typer.Option(help="Score this task alone.")] = None,
+    prompt: Annotated[
+        Literal["bank", "random", "searched"], typer.Option(help="Which saved prompt to use.")
+    ] = "bank",
+    protocol: Annotated[
+        Literal["pooled", "paper"], typer.Option(help="`paper` scores image by image.")
+    ] = "pooled",
+    batch_size: Annotated[int, typer.Option(min=1, help="Queries in a forward pass.")] = 32,
+    workers: Annotated[int, typer.Option(min=0, help="Score in this many Ray tasks.")] = 0,
     as_json: Json = False,
 ) -> None:
     """Score a model beside baselines, with 95% intervals.
@@ -112,7 +124,18 @@ def evaluate(
     from allsky.api.evaluate import evaluate
 
     with working("samples") as progress:
-        evaluation = evaluate(model, store, split=split, max_samples=max_samples, progress=progress)
+        evaluation = evaluate(
+            model,
+            store,
+            split=split,
+            max_samples=max_samples,
+            tasks=task or (),
+            prompt=prompt,
+            protocol=protocol,
+            batch_size=batch_size,
+            workers=workers,
+            progress=progress,
+        )
     print_json(asdict(evaluation)) if as_json else print_evaluation(evaluation)
 
 
@@ -130,7 +153,9 @@ def inspect(
 
     description = inspect(path, plot)
     if not as_json:  # too long for a terminal
-        description |= dict.fromkeys(description.keys() & {"recipe", "footprints", "scaling"})
+        description |= dict.fromkeys(
+            description.keys() & {"recipe", "footprints", "scaling", "frames"}
+        )
     print_fields(description, as_json)
 
 
@@ -167,7 +192,7 @@ def export_weights(
 
 @app.command()
 def bench(
-    name: Annotated[str, typer.Argument(help="svtoa-step, loader, overhead or memory.")],
+    name: Annotated[str, typer.Argument(help="One of those in docs/performance.md.")],
     size: Literal["small", "large"] = "small",
     as_json: Json = False,
 ) -> None:

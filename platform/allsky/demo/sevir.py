@@ -51,7 +51,10 @@ def write_archive(folder: Path, events: int, shrink: int = 6) -> Path:
                 "time_utc": datetime(2000, 6, 1, 18) + timedelta(days=index),
                 "minute_offsets": offsets,
                 "episode_id": index,
-                "llcrnrlat": 36, "llcrnrlon": -100, "urcrnrlat": 39.5, "urcrnrlon": -96,
+                "llcrnrlat": 36,
+                "llcrnrlon": -100,
+                "urcrnrlat": 39.5,
+                "urcrnrlon": -96,
             }
             for index, event in enumerate(ids)
         ]

@@ -1,8 +1,14 @@
-"""What an evaluation returns."""
+"""What every evaluation returns, and the cautions that go with it."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
+from allsky.errors import UserError
 from allsky.metrics.intervals import Score
+from allsky.models.card import ModelCard
+from allsky.store.record import StoreRecord
+
+_FEW_GROUPS = 20
 
 
 @dataclass(frozen=True)
@@ -19,3 +25,26 @@ class Evaluation:
     synthetic: bool
     notes: list[str]
     scores: list[Score]
+
+
+def require_samples(scored: int, card: ModelCard, store: Path) -> None:
+    if not scored:
+        raise UserError(
+            f"All the test samples of {store} lie at times and places that {card.name} trained on, "
+            "so none is left for a test score. Use data from other days or other ground."
+        )
+
+
+def usual_notes(
+    card: ModelCard, record: StoreRecord, left_out: int, groups: int, undated: bool = False
+) -> list[str]:
+    notes = {
+        "SYNTHETIC: the model or the store holds generated data.": card.synthetic
+        or record.synthetic,
+        f"Left out {left_out} samples whose time and place the model trained on.": left_out,
+        "Split unverified: some data is undated, so it may overlap the training data.": (
+            undated or card.split_unverified
+        ),
+        f"Intervals resample only {groups} groups, so they are rough.": groups < _FEW_GROUPS,
+    }
+    return [note for note, applies in notes.items() if applies]

@@ -11,10 +11,11 @@ from torch import Tensor
 from allsky.channels import DAY_ZENITH_DEGREES, channel, locate
 from allsky.errors import UserError
 from allsky.inference.baselines import interpolate
-from allsky.inference.evaluation import Evaluation
+from allsky.inference.evaluation import Evaluation, require_samples, usual_notes
 from allsky.metrics.intervals import GroupSums
 from allsky.metrics.ssim import MARGIN_PX, ssim_map
 from allsky.models.card import Scaling
+from allsky.models.folder import load_model
 from allsky.models.kernels import fast_linear_layers
 from allsky.models.svtoa import SatVision
 from allsky.objectives.augment import decode
@@ -25,6 +26,7 @@ from allsky.store.arrays import StoreReader
 from allsky.store.feeds import ChipFeed
 from allsky.store.layout import CHIP_COORDINATES
 from allsky.store.record import Split, read_finished_record
+from allsky.train.world import local_device
 
 MASK_RATIO = 0.6
 METRICS = ("masked_l1", "ssim_raw", "ssim_pasted", "ssim_masked")
@@ -38,23 +40,23 @@ _FORWARD_CHIPS = 8
 
 
 def evaluate_reconstruction(
-    model: SatVision,
+    folder: Path,
     store: Path,
     split: Split,
     max_samples: int | None = None,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Evaluation:
-    """Score a model, on whatever device it is, on one split of a chip store."""
+    """Score a model on one split of a chip store."""
+    model = load_model(folder).to(local_device())
+    assert isinstance(model, SatVision)
     card, record = model.card, read_finished_record(store)
-    if not record.counts[split]:
-        raise UserError(f"The '{split}' split of {store} is empty ({record.counts}). Try --split.")
     places = locate(card.channels, record.channels, f"The store {store}")
     feed = ChipFeed(StoreReader(store), record.counts, places)
     total = min(record.counts[split], max_samples or record.counts[split])
 
     sums = {"model": GroupSums(), "interpolation": GroupSums()}
     scored = left_out = 0
-    undated = card.split_unverified
+    undated = False
     for rows in feed.fixed(split, total):
         batch = feed.read(split, rows, tuple(CHIP_COORDINATES))
         seen = splits.overlaps(batch, card.footprints if split == "test" else ())
@@ -65,21 +67,8 @@ def evaluate_reconstruction(
                 sums[method].add(groups, statistics)
         scored, left_out = scored + int((~seen).sum()), left_out + int(seen.sum())
         on_progress(scored + left_out, total)
-    if not scored:
-        raise UserError(
-            f"All {total} test samples of {store} lie at times and places that {card.name} trained "
-            "on, so none is left for a test score. Use data from other days or other ground."
-        )
+    require_samples(scored, card, store)
 
-    synthetic = card.synthetic or record.synthetic
-    notes = {
-        "SYNTHETIC: the model or the store holds generated data.": synthetic,
-        f"Left out {left_out} samples whose time and place the model trained on.": left_out,
-        "Split unverified: some data is undated, so it may overlap the training data.": undated,
-        f"Intervals resample only {len(sums['model'])} groups, so they are rough.": (
-            len(sums["model"]) < 20
-        ),
-    }
     formulas = partial(_scores, channels=[record.channels[place] for place in places])
     return Evaluation(
         model=card.name,
@@ -88,8 +77,8 @@ def evaluate_reconstruction(
         left_out=left_out,
         protocol=PROTOCOL,
         data_fingerprint=record.fingerprint,
-        synthetic=synthetic,
-        notes=[note for note, applies in notes.items() if applies],
+        synthetic=card.synthetic or record.synthetic,
+        notes=usual_notes(card, record, left_out, len(sums["model"]), undated),
         scores=[s for m, held in sums.items() for s in held.scores("reconstruction", m, formulas)],
     )
 

@@ -99,6 +99,6 @@ def load_weights(folder: Path, name: str = WEIGHTS_FILE) -> dict[str, Tensor]:
 def load_model(folder: Path) -> Model:
     """The model in a folder, in eval mode."""
     model = model_with(read_card(folder), load_weights(folder), folder / WEIGHTS_FILE)
-    if isinstance(model, FrameModel) and model.takes_prompts:
+    if isinstance(model, FrameModel):
         model.prompts = load_weights(folder, PROMPTS_FILE)
     return model.eval()

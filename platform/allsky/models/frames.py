@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -45,7 +46,7 @@ def prompt_name(task: str, strategy: str, side: str) -> str:
 
 
 class FrameModel(nn.Module):
-    """Subclasses give `network`. Users call `predict`."""
+    """Subclasses that take prompts give `network`. Users call `predict`."""
 
     takes_prompts = True
     max_inputs: int
@@ -63,7 +64,7 @@ class FrameModel(nn.Module):
 
     def network(self, given: Tensor, wanted: Tensor) -> Network:
         """The function that a standardised prompt, (1, frames, y, x) twice, asks for."""
-        raise TypeError(f"{type(self).__name__} has no network")
+        return self
 
     def saved_prompts(self, task: str, strategy: Strategy) -> tuple[Tensor, Tensor]:
         """The inputs and targets of the training samples that were saved for a task."""
@@ -76,8 +77,6 @@ class FrameModel(nn.Module):
 
     def saved_network(self, task: str, strategy: Strategy = "bank", number: int = 0) -> Network:
         """The function for a task under a saved prompt, or for each query under the nearest."""
-        if not self.takes_prompts:
-            return self
         given, wanted = self.saved_prompts(task, strategy)
         if strategy != "searched":
             return self.network(given[number, None], wanted[number, None])
@@ -156,7 +155,7 @@ class FrameModel(nn.Module):
                 outputs = network((inputs - input_offset) / input_scale)
             outputs = outputs * target_scale + target_offset
             outputs = outputs.masked_fill(inputs.isnan().any(dim=1, keepdim=True), torch.nan)
-            return outputs if query.ndim == 4 else outputs[0]
+            return outputs if np.ndim(query) == 4 else outputs[0]
 
         return answer
 
@@ -172,15 +171,13 @@ class FrameModel(nn.Module):
 
     def _images(self, images: Any, frames: int) -> Tensor:
         """(B, frames, y, x) at the model's size. With `frames` 0, any number will do."""
-        given = torch.as_tensor(
-            getattr(images, "values", images) if not isinstance(images, Tensor) else images
-        )
+        given = images if isinstance(images, Tensor) else torch.tensor(np.ascontiguousarray(images))
         batch = given.to(self.device, torch.float32)[(None,) * max(0, 4 - given.ndim)]
         largest_px = max(self.image_px, *self.frames.native_px.values())
         square = batch.ndim == 4 and 1 < batch.shape[2] == batch.shape[3] <= largest_px
         if not square or frames not in (0, batch.shape[1]):
             raise UserError(
-                f"Got images of shape {tuple(given.shape)}. They must be (batch, {frames or 'frames'}"
+                f"Got images of shape {tuple(given.shape)}. Give (batch, {frames or 'frames'}"
                 f", y, x), square, and one tile of at most {largest_px} pixels a side."
             )
         return resize(batch, self.image_px, self.frames.resampling)

@@ -68,7 +68,7 @@ class TransformerSize(FrameSize):
 
 
 class InContextSize(TransformerSize):
-    """allsky's WeatherGFM: a prompt shared by the batch, and targets from the query's own tokens."""
+    """allsky's WeatherGFM: a prompt shared by the batch, and targets from the query's tokens."""
 
     kind: Literal["weathergfm"] = "weathergfm"
     max_inputs: Count = 4

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from allsky.models.card import ModelCard
-from allsky.models.frames import FrameModel, channel_scaling, channels_of, resize
+from allsky.models.frames import FrameModel, channel_scaling, channels_of, prompt_name, resize
 from allsky.models.sizes import FrameSize
 from allsky.objectives.augment import decode, flip_and_turn
 from allsky.objectives.base import Objective, to_device
 from allsky.objectives.settings import FrameSettings
 from allsky.pictures import Picture, Strip
 from allsky.schedule import Batch
+from allsky.store.event_feed import EventFeed
 from allsky.store.record import Encoding
 from allsky.tasks import Slot, Task
 
@@ -88,8 +89,8 @@ class Frames:
         return self.weights.sum()
 
 
-class Supervised(Objective):
-    """Squared error in z-scores, which is also every other frame objective's validation loss."""
+class FrameObjective(Objective):
+    """Squared error in z-scores: in context if the batch has a prompt, and supervised if not."""
 
     def __init__(self, settings: FrameSettings, decoder: FrameDecoder) -> None:
         assert decoder.card.frames
@@ -126,6 +127,20 @@ class Supervised(Objective):
     def loss_sum(self, model: FrameModel, example: Frames) -> Tensor:
         errors = self.predict(model, example).float() - example.targets.nan_to_num()
         return (errors.square() * example.weights).sum()
+
+    def prompts(self, feed: EventFeed) -> dict[str, Tensor]:
+        saved, cpu = {}, torch.device("cpu")
+        for task in self.frames.tasks + self.frames.unseen_tasks:
+            for strategy in ("bank", "random"):
+                pairs = [
+                    self.decoder.standardised(
+                        feed.saved_prompt(task, strategy, n), "prompt", task, cpu
+                    )
+                    for n in range(self.settings.saved_prompts)
+                ]
+                for side, images in zip(("given", "wanted"), zip(*pairs, strict=True), strict=True):
+                    saved[prompt_name(task.name, strategy, side)] = torch.cat(images).half()
+        return saved
 
     def picture(self, model: FrameModel, example: Frames) -> Picture:
         task, device = example.row, example.inputs.device

@@ -32,6 +32,8 @@ class FrameSettings(Settings):
     """How frames are resized and coarsened. The paper says bicubic, and its code is bilinear."""
     turns: bool = True
     """Whether training samples are flipped and turned at random."""
+    saved_prompts: int = Field(20, ge=1, le=256)
+    """How many high-quality prompts, and how many random ones, are saved for each task."""
     thresholds: dict[str, tuple[float, ...]] = {}
     """Levels for the categorical scores of a channel, in place of its usual ones."""
 
@@ -55,9 +57,7 @@ class InContextSettings(FrameSettings):
     unseen_tasks: Tasks = ()
     """Scored, but never trained on. Those that the store has no frames for are dropped."""
     tasks_per_step: int = Field(2, ge=1)
-    """A step's batch is cut into this many parts of one task each, or fewer if it does not divide."""
-    saved_prompts: int = Field(20, ge=1, le=256)
-    """How many high-quality prompts, and how many random ones, are saved for each task."""
+    """A batch is cut into this many parts of one task each, or fewer if it does not divide."""
 
     @model_validator(mode="after")
     def _names_differ(self) -> Self:

@@ -108,20 +108,16 @@ def _not_yet_held(
 ) -> list[SampleSource]:
     # A source that gave nothing is tried again, since its files may have been mended.
     held = {source.id: source for source in store.sources if any(source.counts.values())}
-    for source in sources:
-        if source.id in held and held[source.id].split != assignment:
+    for source, old in ((source, held[source.id]) for source in sources if source.id in held):
+        if old.split != assignment:
             raise UserError(
-                f"{store.path} already holds {held[source.id].files[0]} with the split "
-                f"'{held[source.id].split}', and samples never move. Choose another --out."
+                f"{store.path} already holds {old.files[0]} with the split '{old.split}', and "
+                "samples never move. Choose another --out."
             )
-        if (
-            source.id in held
-            and len(source.files) > len(held[source.id].files)
-            and held[source.id].missing_channels
-        ):
+        if old.missing_channels and len(source.files) > len(old.files):
             raise UserError(
-                f"{store.path} holds {source.id} without {listing(held[source.id].missing_channels)}, "
-                "for which there are files now. Samples never change, so choose another --out."
+                f"{store.path} holds {old.id} without {listing(old.missing_channels)}, for which "
+                "there are files now. Samples never change, so choose another --out."
             )
     return list({source.id: source for source in sources if source.id not in held}.values())
 

@@ -133,8 +133,9 @@ def plan_sevir(
     )
     skipped = Counter(outcome for outcome in outcomes if isinstance(outcome, str))
     if not events:
+        reasons = listing(f"{reason}: {count}" for reason, count in skipped.items())
         raise UserError(
-            f"No event of the catalogue can be read ({listing(f'{k}: {n}' for k, n in skipped.items())}). "
+            f"No event of the catalogue can be read ({reasons}). "
             f"It names files such as {archive.catalogue['file_name'].iloc[0]}."
         )
 

@@ -99,7 +99,7 @@ def _problem(
     ):
         return (
             f"takes {len(task.input_slots)} frames and gives {len(task.target_slots)}, and the "
-            f"model has model.max_inputs={size.max_inputs} and model.max_targets={size.max_targets}."
+            f"model has max_inputs={size.max_inputs} and max_targets={size.max_targets}."
         )
     for split in splits:
         if not len(Windows(reader, task, split, record.counts[split], split == "train")):
@@ -143,13 +143,9 @@ def feed(recipe: Recipe, card: ModelCard, store: Path, record: StoreRecord) -> E
 
 
 def objective(recipe: Recipe, card: ModelCard, record: StoreRecord) -> "Objective":
-    from allsky.objectives.frames import FrameDecoder, Supervised
-    from allsky.objectives.in_context import InContext, MaskedInContext
+    from allsky.objectives.frames import FrameDecoder, FrameObjective
+    from allsky.objectives.masked_in_context import MaskedInContext
 
     assert isinstance(recipe.objective, FrameSettings)
-    kinds = {
-        "supervised": Supervised,
-        "in-context": InContext,
-        "masked-in-context": MaskedInContext,
-    }
-    return kinds[recipe.objective.kind](recipe.objective, FrameDecoder(card, record.encodings))
+    kind = MaskedInContext if recipe.objective.kind == "masked-in-context" else FrameObjective
+    return kind(recipe.objective, FrameDecoder(card, record.encodings))

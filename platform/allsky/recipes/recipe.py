@@ -31,7 +31,7 @@ class DataSettings(Settings):
     store: str | None = Field(None, min_length=1)
     """A store made by `allsky prepare`. `demo:abi` and `demo:sevir` are synthetic."""
     channels: Names | None = None
-    """SatVision's bands, by default the parent's or the store's; or the channel for `*` in tasks."""
+    """SatVision's bands, by default the parent's or the store's; or the channel of `*` tasks."""
     scaling: ScalingMethod = "standard"
     """Fitted to training data: mean and deviation or, for chips, minimum and maximum."""
 

@@ -65,6 +65,8 @@ class EventFeed:
             if self.prompts == "own":  # any sample but the query itself
                 skip = 1 + mix("prompt", rows.key) % max(1, len(windows) - 1)
                 prompt = windows.read((rows.index + skip.astype(np.int64)) % len(windows), "prompt")
+            elif self.prompts == "none":
+                prompt = {}
             else:
                 prompt = self.best_prompt(task, shared_key, _TRAINING_CANDIDATES)
             batches.append(self._batch(number, "train", rows, shared_key) | prompt)
@@ -73,7 +75,8 @@ class EventFeed:
     def validation(self, samples: int, rank: int, ranks: int) -> Iterator[Batch]:
         """Equally many of each task, under the first prompt of its bank."""
         for number, task in enumerate(self.tasks):
-            size, prompt = len(self.windows(task, "val")), self.saved_prompt(task, "bank", 0)
+            size = len(self.windows(task, "val"))
+            prompt = {} if self.prompts == "none" else self.saved_prompt(task, "bank", 0)
             stop = min(size, max(1, samples // len(self.tasks)))
             for start in range(0, stop, 32 * ranks):
                 rows = fixed_rows(start, min(stop, start + 32 * ranks), size).share(rank, ranks)
@@ -91,8 +94,6 @@ class EventFeed:
 
     def best_prompt(self, task: Task, key: np.ndarray, candidates: int) -> Batch:
         """Of some random samples, the one whose target varies most. A dry one shows no task."""
-        if self.prompts == "none":
-            return {}
         windows = self.windows(task, "train")
         index = (mix(key, np.arange(candidates)) % len(windows)).astype(np.int64)
         name, offset = task.target_slots[-1]

@@ -54,7 +54,7 @@ def has_enough_days(times: np.ndarray) -> bool:
 
 
 def period_cuts(times: np.ndarray) -> tuple[datetime, datetime]:
-    """Cuts that leave about a tenth each to validation and test, and some to all three if it can."""
+    """Cuts that leave about a tenth each to validation and test, and none empty if they can."""
     distinct = np.unique(times.astype(TIME_DTYPE))
     if len(distinct) < len(SPLITS):
         return (datetime.max, datetime.max)

@@ -74,8 +74,8 @@ class Loop:
     def step(self, batches: list[Batch], step: int) -> tuple[Tensor, Tensor]:
         """One update. Returns this rank's part of the loss, and the gradient's norm."""
         micro_batches = list(self._micro_batches(batches))
-        # The count is needed before the first backward pass. Decoded micro-batches are large, so all
-        # but the first few are decoded again when their turn comes.
+        # The count is needed before the first backward pass. Decoded micro-batches are large, so
+        # all but the first few are decoded again when their turn comes.
         kept = [self._example(batch, training=True) for batch in micro_batches[:_KEPT_EXAMPLES]]
         counts = [example.count for example in kept]
         counts += [self._example(b, training=True).count for b in micro_batches[_KEPT_EXAMPLES:]]

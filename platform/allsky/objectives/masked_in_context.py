@@ -1,4 +1,4 @@
-"""Learning many tasks at once, each shown by an example."""
+"""The WeatherGFM paper's objective: hiding patches of the targets among four images."""
 
 import math
 
@@ -6,37 +6,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from allsky.models.frames import FrameModel, prompt_name
+from allsky.models.frames import FrameModel
 from allsky.models.gfm_paper import MaskedGfm, repeat_last
 from allsky.objectives.base import to_device
-from allsky.objectives.frames import Frames, Supervised
-from allsky.objectives.settings import InContextSettings, MaskedInContextSettings
+from allsky.objectives.frames import FrameObjective, Frames
+from allsky.objectives.settings import MaskedInContextSettings
 from allsky.schedule import uniform
-from allsky.store.event_feed import EventFeed
 
 _BLOCKS = 48
 _BLOCK_AREA_SHARES = (1 / 16, 1 / 4)
 _MAX_BLOCK_ASPECT = 1 / 0.3
-
-
-class InContext(Supervised):
-    """The supervised loss, for a model that is also handed the batch's prompt."""
-
-    settings: InContextSettings
-
-    def prompts(self, feed: EventFeed) -> dict[str, Tensor]:
-        saved, cpu = {}, torch.device("cpu")
-        for task in self.frames.tasks + self.frames.unseen_tasks:
-            for strategy in ("bank", "random"):
-                pairs = [
-                    self.decoder.standardised(
-                        feed.saved_prompt(task, strategy, n), "prompt", task, cpu
-                    )
-                    for n in range(self.settings.saved_prompts)
-                ]
-                for side, images in zip(("given", "wanted"), zip(*pairs, strict=True), strict=True):
-                    saved[prompt_name(task.name, strategy, side)] = torch.cat(images).half()
-        return saved
 
 
 def hiding_order(keys: np.ndarray, purpose: str, side: int, blocks: bool) -> np.ndarray:
@@ -63,7 +42,7 @@ def hiding_order(keys: np.ndarray, purpose: str, side: int, blocks: bool) -> np.
     )
 
 
-class MaskedInContext(InContext):
+class MaskedInContext(FrameObjective):
     """The paper's loss: squared error on hidden patches, plus L1 on each of the whole targets."""
 
     settings: MaskedInContextSettings
