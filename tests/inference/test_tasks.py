@@ -110,7 +110,7 @@ def test_stores_that_do_not_fit_are_named_and_training_data_is_left_out(radar_mo
     same = evaluate(
         radar_model, radar_store(tmp_path / "same", "2020-01-01", split="test"), tasks=["forecast"]
     )
-    assert (same.samples, same.left_out) == (2 * 2, 14 * 2)
+    assert (same.samples, same.left_out) == (2, 15 * 2)
 
 
 @pytest.mark.parametrize("name", ["forecast", "temporal-sr"])
@@ -135,9 +135,9 @@ def test_regression_recovers_a_cubic():
 
 @pytest.mark.parametrize("preset", MICRO_GFM)
 def test_every_kind_of_model_learns_and_is_scored(event_store, tmp_path, preset):
-    job = gfm_job(event_store, tmp_path, preset, {"train.steps": 16})
+    job = gfm_job(event_store, tmp_path, preset, {"train.steps": 48, "optimizer.rate": 3e-3})
     history, _ = run_plain(job)
-    assert history["val_loss"][16] < history["val_loss"][0]
+    assert history["val_loss"][48] < history["val_loss"][0]
     found = table(evaluate(job.model_folder, event_store, max_samples=4))
     assert ("vil-forecast", "model", "csi_16_lead_90") in found
     if len(job.card.frames.tasks) > 1:

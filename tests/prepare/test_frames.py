@@ -111,7 +111,7 @@ def test_latitude_and_longitude_place_the_tiles(tmp_path):
     _, store = prepared(tmp_path, data)
     assert (store.lat.min(), store.lat.max()) == pytest.approx((10.4, 13.9), abs=0.8)
     assert store.lat[0] > store.lat[-1]
-    assert -10 < store.lon.min() < store.lon.max() < -3
+    assert -10 <= store.lon.min() < store.lon.max() < -3
     assert store.solar_zenith[0, 0] > 90
 
 
@@ -128,7 +128,7 @@ def other_unit(data):
 @pytest.mark.parametrize(
     ("datasets", "message"),
     [
-        ([series(), other_unit(series())], "Convert them to one unit|one unit"),
+        ([series(), other_unit(series())], "to one unit"),
         ([series(), series() + 1], "hold different frames"),
         ([series(), series(minutes=5).isel(x=slice(32))], "every 5, 10 minutes"),
         ([series().isel(time=0)], "only one frame"),

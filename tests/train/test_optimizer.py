@@ -64,7 +64,7 @@ def test_an_overflow_changes_nothing_but_the_loss_scale(name):
     assert not take_step(model, optimizer, 1, torch.full((8, 12), torch.nan)).isfinite()
     after = (model.state_dict(), [optimizer.slots(p) for p in optimizer.pieces])
     torch.testing.assert_close(after, before, atol=0, rtol=0)
-    assert optimizer.loss_scale == 2**23
+    assert optimizer.loss_scale == 2**13
 
 
 def test_only_the_large_matrices_decay():

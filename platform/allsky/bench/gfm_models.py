@@ -29,7 +29,7 @@ class Shape:
 
 SHAPES = {
     ("cpu", "small"): Shape(64, 8, 192, 6, 6, (128, 4, 4), 8, batch_size=16),
-    ("cpu", "large"): Shape(256, 16, 384, 6, 6, (256, 4, 8), 7, batch_size=8),
+    ("cpu", "large"): Shape(256, 16, 384, 6, 6, (256, 3, 8), 7, batch_size=8),
     ("gpu", "small"): Shape(256, 16, 768, 12, 12, (512, 8, 16), 15, batch_size=64),
     ("gpu", "large"): Shape(256, 16, 1024, 16, 24, (512, 8, 16), 26, batch_size=64),
 }

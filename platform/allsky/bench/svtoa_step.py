@@ -61,6 +61,7 @@ def run(race: Race) -> list[Result]:
     loop, _ = job.start(World(device), lambda _: None)
     batches, dtype = job.feed.training(0, 0, 1), loop.engine.optimizer.dtype
 
+    assert isinstance(job.card.architecture, SwinSize)
     model = TimmSimMim(job.card.architecture).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, weight_decay=0.05)
     scaled = torch.rand(batch_size, 14, 128, 128, device=device)

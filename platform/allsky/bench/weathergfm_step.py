@@ -30,20 +30,19 @@ def run(race: Race) -> list[Result]:
         paper.objective.example(b, device, training=True) for b in paper.feed.training(0, 0, 1)
     ]
 
-    def paper_step() -> None:
+    def paper_step() -> float:
         for example in examples:
             with lower_precision_on(device):
                 loss = paper.objective.loss_sum(model, example) / example.count
             loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+        return loss.item()  # waits for the device, as reading our norm does
 
     rates = race.rates(
         {
             "ours": rate(lambda: float(loop.step(batches, 0)[1]), shape.batch_size),
-            "paper": rate(
-                lambda: (paper_step(), float(next(model.parameters()).data.sum())), shape.batch_size
-            ),
+            "paper": rate(paper_step, shape.batch_size),
         },
         rounds=7,
     )

@@ -95,8 +95,10 @@ class PerImage:
     def sums(self, prediction: Tensor, truth: Tensor, valid: Tensor) -> Tensor:
         pixels = valid.sum((-2, -1))
         squared = torch.where(valid, prediction - truth, 0.0).square().sum((-2, -1))
-        events = (_events(each, valid, Thresholds(self.levels)) for each in (prediction, truth))
-        hits, misses, false, negatives = _contingency(*events, valid)
+        predicted, observed = (
+            _events(each, valid, Thresholds(self.levels)) for each in (prediction, truth)
+        )
+        hits, misses, false, negatives = _contingency(predicted, observed, valid)
         ratios = [
             hits / (hits + misses + false),
             hits / (hits + misses),

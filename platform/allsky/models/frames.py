@@ -82,8 +82,8 @@ class FrameModel(nn.Module):
             return self.network(given[number, None], wanted[number, None])
 
         def with_nearest(query: Tensor) -> Tensor:
-            flat = [images.nan_to_num().flatten(1) for images in (query, given)]
-            nearest = torch.cdist(*flat).argmin(dim=1)
+            distances = torch.cdist(query.nan_to_num().flatten(1), given.nan_to_num().flatten(1))
+            nearest = distances.argmin(dim=1)
             outputs = query.new_empty(len(query), *wanted.shape[1:])
             for n in nearest.unique().tolist():
                 outputs[nearest == n] = self.network(given[n, None], wanted[n, None])(

@@ -171,7 +171,7 @@ def _series(fields: Sequence[Field]) -> dict[Grid, dict[np.datetime64, Frame]]:
                 read_rows(f, [n], 0, f.grid.height)
                 for f, n in ((first, first_place), (field, place))
             ]
-            if not np.array_equal(*pair, equal_nan=True):
+            if not np.array_equal(pair[0], pair[1], equal_nan=True):
                 raise UserError(
                     f"{first.file} and {field.file} hold different frames of {field.name} for "
                     f"{time}. Remove one, or prepare them into separate stores."

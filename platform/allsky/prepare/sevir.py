@@ -31,7 +31,7 @@ def place_frames(minutes: np.ndarray) -> np.ndarray:
     A sensor may run a few minutes early or late throughout, so slots follow its own rhythm. Where
     SEVIR repeats a frame to cover a gap, the copy fills nothing.
     """
-    lag = np.median(minutes - _SLOT_MINUTES)
+    lag = np.median(np.sort(minutes) - _SLOT_MINUTES)
     lag = lag if abs(lag) < CADENCE_MINUTES else np.median(minutes) % CADENCE_MINUTES
     distances = np.abs(minutes[None] - lag - _SLOT_MINUTES[:, None])
     # Of equal stamps, the frame that already lies in the slot is the original.
@@ -90,7 +90,7 @@ class SevirEvent:
             if (slots != np.arange(FRAMES)).any():
                 frames = frames[slots]
                 frames[slots < 0] = SENSORS[sensor].fill
-            present = (slots >= 0) & ~gaps.all(axis=(1, 2))[slots]
+            present = (slots >= 0) & ~gaps[slots].all(axis=(1, 2))
             event |= {
                 sensor: frames,
                 minutes_of(sensor): np.where(present, images.minutes[slots], np.nan),

@@ -170,7 +170,7 @@ def _field(dataset: xr.Dataset, name: str, file: Path) -> Field:
         name=name,
         unit=str(field.attrs.get("units", "")).strip(),
         packing=_packing(dataset[name].encoding),
-        grid=Grid(height, width, *firsts, spacing=f"{steps[0]:.3g} {steps[1]:.3g}"),
+        grid=Grid(height, width, firsts[0], firsts[1], f"{steps[0]:.3g} {steps[1]:.3g}"),
         times=times.astype(TIME_DTYPE),
         synthetic=SYNTHETIC_ATTRIBUTE in dataset.attrs,
     )

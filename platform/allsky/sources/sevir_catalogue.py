@@ -45,7 +45,7 @@ def parse_catalogue(content: bytes, origin: str) -> pd.DataFrame:
     numbers = table[["file_index", "episode_id", *_CORNERS]].apply(
         lambda column: pd.to_numeric(column.str.replace(",", "."), errors="coerce").astype(float)
     )
-    table = table[list(_TEXT)].assign(
+    table = table[["id", "img_type", "minute_offsets"]].assign(
         file_name=table["file_name"].str.replace("\\", "/"),
         file_index=numbers["file_index"],
         time=_parse_times(table, origin),

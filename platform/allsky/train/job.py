@@ -96,7 +96,7 @@ class Job:
         )
         model = self._model(checkpoint).to(world.device)
         parameters = sum(parameter.numel() for parameter in model.parameters())
-        optimizer = Optimizer(model, self.optimizer, world, fit.compute_type)
+        optimizer = Optimizer(model, self.optimizer, world, fit.compute_type, self.train.batch_size)
         if self.cluster.workers == 0:
             engine = Engine(model, optimizer, fit)
         else:

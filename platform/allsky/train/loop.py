@@ -110,8 +110,7 @@ class Loop:
 
         by_task = world.sum(torch.stack(list(sums.values()))).tolist()
         losses = {f"val_loss/{t}": s / max(n, 1) for t, (s, n) in zip(sums, by_task, strict=True)}
-        loss_sum, count = map(sum, zip(*by_task, strict=True))
-        val_loss = loss_sum / max(count, 1)
+        val_loss = sum(s for s, _ in by_task) / max(sum(n for _, n in by_task), 1)
         self._require_finite(val_loss, "validation loss", done)
         self.report(Measured({done: {"val_loss": val_loss} | (losses if len(sums) > 1 else {})}))
         strips = [strip for picture in pictures for strip in picture.strips]

@@ -21,8 +21,8 @@ _NOT_FOR_MUON = ("embed", "head")
 _MUON_MOMENTUM = 0.95
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _SLOTS = {"adamw": ("exp_avg", "exp_avg_sq"), "muon": ("momentum",)}
-# A loss is a mean over up to 1e9 pixels. If this is too high, a few skipped steps mend it.
-_FIRST_LOSS_SCALE = 2.0**24
+# A loss is a mean over the batch, so each value's gradient shrinks as the batch grows.
+_FIRST_LOSS_SCALE_PER_SAMPLE = 2.0**14
 _LOSS_SCALE_DOUBLES_EVERY = 1000
 
 
@@ -61,13 +61,18 @@ class Optimizer(torch.optim.Optimizer):
     """
 
     def __init__(
-        self, model: nn.Module, settings: OptimizerSettings, world: World, dtype: torch.dtype
+        self,
+        model: nn.Module,
+        settings: OptimizerSettings,
+        world: World,
+        dtype: torch.dtype,
+        batch_size: int = 1,
     ) -> None:
         groups = _groups(model, settings)
         super().__init__(groups, {"lr": settings.rate})
         self.settings, self.world, self.dtype = settings, world, dtype
         self.scale_loss = dtype == torch.float16
-        first_scale = _FIRST_LOSS_SCALE if self.scale_loss else 1.0
+        first_scale = _FIRST_LOSS_SCALE_PER_SAMPLE * batch_size if self.scale_loss else 1.0
         self.loss_scale = torch.tensor(first_scale, device=world.device)
         rule_of = {id(parameter): g["rule"] for g in groups for parameter in g["params"]}
         self._rules = {name: rule_of.get(id(p), "") for name, p in model.named_parameters()}
