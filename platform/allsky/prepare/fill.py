@@ -98,7 +98,8 @@ def _blocks_then_none(source: SampleSource) -> Iterator[Block | None]:
 def _rule(store: StoreWriter, proposed: StoreRecord) -> SplitRule:
     if proposed.split_rule is None:
         return "unverified"
-    if store.record.split_rule is None:
+    undecided = proposed.split_rule == "period" and proposed.split_cuts is None
+    if store.record.split_rule is None and not undecided:
         store.update(split_rule=proposed.split_rule, split_cuts=proposed.split_cuts)
     return store.record.split_rule or proposed.split_rule
 
@@ -163,7 +164,8 @@ def _assign(
         case "date":
             return splits.by_date(samples["time"])
         case "period":
-            assert record.split_cuts
+            if record.split_cuts is None:  # too few dates so far; later input decides
+                return np.full(len(block), splits.TRAIN)
             return splits.by_period(samples.get("episode_time", samples["time"]), record.split_cuts)
         case "ground":
             # Satellites see each other's ground at the same moment, under other blocks.

@@ -1,5 +1,6 @@
 """A user's series of frames to events: square tiles of unbroken stretches of time."""
 
+import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -154,7 +155,7 @@ def plan_frames(
     stretches = [
         Stretch(name, grid, times, [frames[time] for time in times], record)
         for grid, frames in series.items()
-        for name, times in _cut(grid, np.array(sorted(frames), TIME_DTYPE), cadence_s, held)
+        for name, times in _cut(grid, frames, cadence_s, held)
     ]
     stretches.sort(key=lambda stretch: (stretch.times[0], stretch.id))
     return Plan(stretches, record.model_copy(update=_split_rule(stretches, tile_px)))
@@ -212,20 +213,36 @@ def _encoding(name: str, fields: Sequence[Field], tile_px: int) -> Encoding:
     )
 
 
+def _checksum(frame: Frame) -> str:
+    field, place = frame[min(frame)]
+    image = read_rows(field, [place], 0, field.grid.height)
+    return f"{zlib.crc32(np.nan_to_num(image, nan=-np.inf).tobytes()):08x}"
+
+
 def _cut(
-    grid: Grid, times: np.ndarray, cadence_s: int, held: Sequence[Source]
+    grid: Grid, frames: dict[np.datetime64, Frame], cadence_s: int, held: Sequence[Source]
 ) -> Iterator[tuple[str, np.ndarray]]:
-    for source in held:
-        number, *period = source.id.split("/")
-        if number == str(grid.number):
-            inside = (times >= np.datetime64(period[0])) & (times <= np.datetime64(period[1]))
-            if inside.any():
-                yield source.id, times[inside][:EVENT_FRAMES]
-            times = times[~inside]
+    """Each stretch's id and times. The id holds its grid, its period and its first frame's sum."""
+    times = np.array(sorted(frames), TIME_DTYPE)
+    for source in (source for source in held if source.id.startswith(f"{grid.number}/")):
+        _, start, end, checksum = source.id.split("/")
+        inside = (times >= np.datetime64(start)) & (times <= np.datetime64(end))
+        if not inside.any():
+            continue
+        first = frames[times[inside][0]]
+        file = first[min(first)][0].file
+        from_start = times[inside][0] == np.datetime64(start)
+        if not (_checksum(first) == checksum if from_start else file.name in source.files):
+            raise UserError(
+                f"The store holds other frames than {file} for {start} to {end}, on a grid with "
+                "the same coordinates. Use a store for each radar, or each version of the data."
+            )
+        yield source.id, times[inside][:EVENT_FRAMES]
+        times = times[~inside]
     breaks = np.abs(np.diff(times).astype(int) - cadence_s) > _JITTER_SHARE * cadence_s
     for run in np.split(times, np.flatnonzero(breaks) + 1) if len(times) else ():
         for part in np.array_split(run, -(-len(run) // EVENT_FRAMES)):
-            yield f"{grid.number}/{part[0]}/{part[-1]}", part
+            yield f"{grid.number}/{part[0]}/{part[-1]}/{_checksum(frames[part[0]])}", part
 
 
 def _split_rule(stretches: Sequence[Stretch], tile_px: int) -> dict[str, object]:

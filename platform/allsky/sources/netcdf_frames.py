@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import netCDF4
 import numpy as np
 import xarray as xr
 
@@ -84,7 +85,12 @@ def find_fields(paths: Paths, variables: Sequence[str] = ()) -> list[Field]:
 
 
 def _time_name(dataset: xr.Dataset, file: Path) -> str:
-    dated = [str(n) for n, v in dataset.variables.items() if v.dtype.kind == "M" and v.ndim < 2]
+    bounds = {(v.encoding | v.attrs).get("bounds") for v in dataset.variables.values()}
+    dated = [
+        str(name)
+        for name, variable in dataset.variables.items()
+        if variable.dtype.kind == "M" and variable.ndim < 2 and name not in bounds
+    ]
     if not dated:
         raise UserError(
             f"{file} has no time. It needs a variable with CF units such as 'seconds since "
@@ -134,7 +140,13 @@ def _oriented(dataset: xr.Dataset, name: str, file: Path) -> xr.DataArray:
     if _is_axis(dataset, y, "x") or _is_axis(dataset, x, "y"):
         y, x = x, y
     lat, _ = _lat_lon(dataset, y, x)
-    northing = field[y] if y in field.coords else lat.isel({x: 0}) if lat is not None else None
+    northing = (
+        field[y]
+        if y in field.coords
+        else lat.isel({x: 0}, missing_dims="ignore")
+        if lat is not None
+        else None
+    )
     if northing is not None and northing[0] < northing[-1]:
         field = field.isel({y: slice(None, None, -1)})
     if x in field.coords and np.median(np.diff(field[x].astype(float))) < 0:
@@ -189,7 +201,31 @@ def read_rows(field: Field, frames: Sequence[int], top: int, bottom: int) -> np.
     with _opened(field.file) as dataset:
         oriented = _oriented(dataset, field.name, field.file)[..., top:bottom, :]
         parts = [oriented[frame] for frame in frames] if oriented.ndim == 3 else [oriented]
-        return np.stack([part.values.astype(np.float32) for part in parts])
+        values = np.stack([part.values for part in parts])
+        low, high = _valid_range(dataset[field.name])
+    return np.where((values >= low) & (values <= high), values, np.nan).astype(np.float32)
+
+
+def _valid_range(variable: xr.DataArray) -> tuple[float, float]:
+    """In physical units. xarray applies neither CF's `valid_*`, nor NetCDF's default fill."""
+    attributes, encoding = variable.attrs, variable.encoding
+    stored = np.dtype(encoding["dtype"])
+    scale, offset = encoding.get("scale_factor", 1), encoding.get("add_offset", 0)
+
+    def as_stored(limit: np.generic) -> float:
+        if limit.dtype.kind == "f" and stored.kind != "f":  # given unpacked, as many producers do
+            return (float(limit) - offset) / scale
+        return float(limit.astype(f"u{stored.itemsize}") if "_Unsigned" in encoding else limit)
+
+    ends = [attributes.get("valid_min", -np.inf), attributes.get("valid_max", np.inf)]
+    low, high = (as_stored(np.ravel(end)[0]) for end in attributes.get("valid_range", ends))
+    if "_FillValue" not in encoding and "_Unsigned" not in encoding and stored.itemsize > 1:
+        fill = netCDF4.default_fillvals[stored.str[1:]]
+        inside = fill / 2 if stored.kind == "f" else fill - np.sign(fill)
+        low, high = (low, min(high, inside)) if fill > 0 else (max(low, inside), high)
+    slack = 0.5 if stored.kind in "iu" else 0
+    low, high = sorted([(low - slack) * scale + offset, (high + slack) * scale + offset])
+    return low, high
 
 
 def locate(field: Field, rows: np.ndarray, columns: np.ndarray) -> dict[str, np.ndarray]:

@@ -53,11 +53,11 @@ def has_enough_days(times: np.ndarray) -> bool:
     return len(days) >= MIN_DAYS and fills_every_split(by_date(days))
 
 
-def period_cuts(times: np.ndarray) -> tuple[datetime, datetime]:
-    """Cuts that leave about a tenth each to validation and test, and none empty if they can."""
+def period_cuts(times: np.ndarray) -> tuple[datetime, datetime] | None:
+    """Cuts that leave about a tenth each to validation and test, if there are times enough."""
     distinct = np.unique(times.astype(TIME_DTYPE))
     if len(distinct) < len(SPLITS):
-        return (datetime.max, datetime.max)
+        return None
     val, test = np.searchsorted(distinct, np.sort(times)[[len(times) * n // 10 for n in (8, 9)]])
     test = np.clip(test, 2, len(distinct) - 1)
     return distinct[np.clip(val, 1, test - 1)].item(), distinct[test].item()
