@@ -94,17 +94,19 @@ class Thresholds:
 CELSIUS, REFLECTANCE_FACTOR = "degC", "1"
 REFLECTED_LIGHT = ("vis",)
 DAY_ZENITH_DEGREES = 85.0
+VIL_LEVEL = "VIL level"
 _THRESHOLDS = {
-    "vil": Thresholds((16, 74, 133, 160, 181, 219)),
-    "ir069": Thresholds((-40, -50, -60, -70), colder=True),
-    "ir107": Thresholds((20, 0, -40, -60), colder=True),
-    "vis": Thresholds((0.2, 0.32, 0.44, 0.56, 0.68)),
-    "reflectivity": Thresholds((20, 35, 40)),
+    ("vil", VIL_LEVEL): Thresholds((16, 74, 133, 160, 181, 219)),
+    ("ir069", CELSIUS): Thresholds((-40, -50, -60, -70), colder=True),
+    ("ir107", CELSIUS): Thresholds((20, 0, -40, -60), colder=True),
+    ("vis", REFLECTANCE_FACTOR): Thresholds((0.2, 0.32, 0.44, 0.56, 0.68)),
 }
+_RADAR_THRESHOLDS = Thresholds((20, 35, 40))
 
 
 def thresholds(name: str, unit: str, levels: Sequence[float] | None = None) -> Thresholds:
     """Those of an event store's channel, with the user's own `levels` if there are any."""
-    known = _THRESHOLDS.get("reflectivity" if unit.lower() == "dbz" else name)
+    is_radar = unit.lower() == "dbz" or (name, unit) == ("reflectivity", "")
+    known = _RADAR_THRESHOLDS if is_radar else _THRESHOLDS.get((name, unit))
     known = known or Thresholds(colder=unit in (KELVIN, CELSIUS))
     return known if levels is None else Thresholds(tuple(levels), known.colder)

@@ -50,6 +50,7 @@ def test_an_infrared_event_is_colder_than_its_level():
     found = scores(Pooled(Thresholds((-40,), colder=True)), prediction, truth)
     assert (found["csi_-40"], found["base_rate_-40"]) == (0.5, pytest.approx(2 / 3))
     assert thresholds("ir069", "degC").colder
+    assert thresholds("ir069", "K") == Thresholds((), colder=True)
 
 
 def test_the_papers_protocol_averages_images_and_counts_an_empty_one_as_zero():

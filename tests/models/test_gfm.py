@@ -128,8 +128,8 @@ def test_resizing_equals_opencvs(resampling, flag, size_px):
 
 
 def test_predict_takes_and_gives_physical_units_with_a_saved_or_given_prompt(trained, event_store):
-    kelvin_like = allsky.open_store(event_store).ir069[9]
-    query = kelvin_like[[0, 6, 12, 18]]
+    infrared = allsky.open_store(event_store).ir069[9]
+    query = infrared[[0, 6, 12, 18]]
     saved = trained.predict(query, task="ir069-forecast")
     assert saved.shape == (2, 16, 16)
     assert saved.mean().item() == pytest.approx(float(query.mean()), abs=5)
@@ -140,11 +140,13 @@ def test_predict_takes_and_gives_physical_units_with_a_saved_or_given_prompt(tra
     torch.testing.assert_close(
         trained.predict(query, prompt=prompt, task="ir069-forecast"), saved, atol=1e-3, rtol=0
     )
+    named = trained.predict(query, prompt=prompt, channels=(["ir069"] * 4, ["ir069"] * 2))
+    torch.testing.assert_close(named, saved, atol=1e-3, rtol=0)
     searched = trained.predict(prompt[0][None], task="ir069-forecast", strategy="searched")
     torch.testing.assert_close(searched[0], trained.predict(prompt[0], task="ir069-forecast"))
 
     # A task, and a unit, that the model has never met.
-    unseen = trained.predict(query[:3] + 273, prompt=(kelvin_like[:3] + 273, kelvin_like[9] + 273))
+    unseen = trained.predict(query[:3] + 273, prompt=(infrared[:3] + 273, infrared[9] + 273))
     assert unseen.mean().item() == pytest.approx(float(query.mean()) + 273, abs=5)
 
 
@@ -154,6 +156,8 @@ def test_predict_keeps_gaps_and_explains_mistakes(trained):
     assert trained.predict(query, task="vil-temporal-sr").isnan().nonzero().tolist() == [
         [0, 0, 3, 4]
     ]
+    masked = np.ma.masked_equal(query.nan_to_num(255).numpy(), 255)
+    assert trained.predict(masked, task="vil-temporal-sr").isnan().sum() == 1
     for how, message in [
         ({}, "Give prompt"),
         ({"task": "vil-forecast"}, r"\(batch, 4"),

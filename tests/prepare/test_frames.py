@@ -74,6 +74,46 @@ def test_any_layout_gives_the_same_events(tmp_path, form):
     np.testing.assert_array_equal(store.minutes_Rain[0, :7], [0, 10, 20, 30, 40, 50, np.nan])
 
 
+HALVES = {"dtype": "i2", "scale_factor": 0.5, "_FillValue": -1}
+
+
+@pytest.mark.parametrize(
+    ("marker", "attributes", "encoding"),
+    [
+        (9.969209968386869e36, {}, {"dtype": "f4", "_FillValue": None}),
+        (-999, {"valid_min": 0.0}, {}),
+        (100, {"valid_range": np.int16([0, 99])}, HALVES),
+        (100, {"valid_max": 49.5}, HALVES),
+    ],
+)
+def test_gaps_that_are_marked_without_a_fill_value_stay_gaps(
+    tmp_path, marker, attributes, encoding
+):
+    data = series().fillna(marker)
+    data.Rain.attrs.update(attributes)
+    _, store = prepared(tmp_path, data, encoding={"Rain": encoding})
+    np.testing.assert_array_equal(mosaic(store, "Rain", 16, (40, 64))[:6], series().Rain)
+
+
+def test_time_bounds_and_a_latitude_beside_the_rows_are_understood(tmp_path):
+    data = series().drop_vars("y").assign_coords(lat=("y", 50 - 0.1 * np.arange(40)))
+    frames = [data.isel(time=n) for n in range(6)]
+    for frame in frames:
+        frame["time_bnds"] = ("ends", np.repeat(frame.time.values, 2))
+        frame.time.attrs["bounds"] = "time_bnds"
+        frame.time.encoding["units"] = "minutes since 2020-01-01"
+    _, store = prepared(tmp_path, *frames)
+    np.testing.assert_array_equal(mosaic(store, "Rain", 16, (40, 64))[:6], series().Rain)
+
+
+def test_another_radar_at_the_same_times_is_not_taken_for_the_first(tmp_path):
+    prepared(tmp_path, other := series())
+    other.Rain.values *= 2
+    other.to_netcdf(tmp_path / "other.nc")
+    with pytest.raises(UserError, match="holds other frames"):
+        prepare_frames(tmp_path / "other.nc", tmp_path / "store", tile_px=16)
+
+
 def test_real_radar_keeps_its_values_type_and_gaps(tmp_path):
     file = real_data("radar/test/mch_20160711.nc")
     prepare_frames(file, tmp_path / "store")

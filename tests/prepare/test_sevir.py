@@ -190,6 +190,14 @@ def test_what_cannot_be_read_is_named(archive, tmp_path):
     refused("lacks the columns file_index")
 
 
+def test_too_few_dates_all_train_and_leave_the_cuts_open(archive, tmp_path):
+    whole = (archive / "CATALOG.csv").read_text()
+    edit(archive, lambda t: t[t.id == "S000000"])
+    assert prepare_sevir(archive, tmp_path / "store")["split_cuts"] is None
+    (archive / "CATALOG.csv").write_text(whole)
+    assert prepare_sevir(archive, tmp_path / "store")["splits"] == {"train": 2, "val": 1, "test": 1}
+
+
 def test_cuts_can_be_chosen_once(archive, tmp_path):
     cuts = datetime(2000, 6, 2), datetime(2000, 6, 3)
     result = prepare_sevir(archive, tmp_path / "store", cuts=cuts, channels=["VIL"])

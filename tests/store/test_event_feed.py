@@ -92,6 +92,13 @@ def test_a_task_that_cannot_be_done_fails_before_training(event_store, tmp_path,
         gfm_job(event_store, tmp_path, changes={"objective.tasks": tasks})
 
 
+def test_a_users_unseen_task_and_thresholds_are_checked_too(event_store, tmp_path):
+    typo = {"like": "vil-forecast", "channel": "vill", "name": "mine"}
+    for changes in ({"objective.unseen_tasks": [typo]}, {"objective.thresholds": {"vill": [1]}}):
+        with pytest.raises(UserError, match="vill"):
+            gfm_job(event_store, tmp_path, changes=changes)
+
+
 def test_a_store_of_the_other_kind_is_refused(chip_store, tmp_path):
     with pytest.raises(UserError, match="needs events"):
         gfm_job(chip_store, tmp_path)

@@ -29,11 +29,14 @@ _PRIVATE_RAY = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
-}
-_WORKER_VARIABLES = {
-    # Ray Train otherwise takes up to two seconds to notice each change of state.
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
-    "RAY_worker_niceness": "0",
+    # There is no dashboard to read these, and on a laptop they take their time from training.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    # Training runs in a thread, whose own arena would hand its pages back after every step.
+    "MALLOC_ARENA_MAX": "1",
 }
 _MAX_OBJECT_STORE_BYTES = 4 << 30
 
@@ -67,7 +70,7 @@ def ray_session() -> Iterator[None]:
     address = os.environ.get("RAY_ADDRESS", "local")
     private = address in ("", "local")
     # Ray reads some of these when it is first imported.
-    with environment(_WORKER_VARIABLES | (_PRIVATE_RAY if private else {})):
+    with environment(_PRIVATE_RAY if private else {}):
         import ray
 
         if ray.is_initialized():

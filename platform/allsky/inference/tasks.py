@@ -68,6 +68,7 @@ def evaluate_tasks(
         notes.append(
             f"rmse_prompt_* is over the saved random prompts, on {SPREAD_SAMPLES} samples at most."
         )
+    size_px = card.architecture.model_dump()["image_px"]
     prompt = (
         f"; {scorer.strategy} prompt" if card.architecture.kind.startswith("weathergfm") else ""
     )
@@ -76,7 +77,7 @@ def evaluate_tasks(
         split=scorer.split,
         samples=scored,
         left_out=left_out,
-        protocol=f"{_PROTOCOLS[scorer.protocol]}; {frames.resampling} resizing{prompt}",
+        protocol=f"{_PROTOCOLS[scorer.protocol]}; {frames.resampling} to {size_px} px{prompt}",
         data_fingerprint=scorer.record.fingerprint,
         synthetic=card.synthetic or scorer.record.synthetic,
         notes=notes,

@@ -103,6 +103,7 @@ class FrameModel(nn.Module):
         prompt: tuple[Any, Any] | None = None,
         task: str | None = None,
         strategy: Strategy = "bank",
+        channels: tuple[Sequence[str], Sequence[str]] = ((), ()),
     ) -> Callable[[Any], Tensor]:
         """A function from queries to targets, with the prompt worked through once.
 
@@ -111,9 +112,9 @@ class FrameModel(nn.Module):
         is at the model's size, and NaN wherever an input is.
 
         prompt: an example's inputs and targets, each (frames, y, x), of any task.
-        task: one of the card's. Alone, it picks a saved prompt by `strategy`. With `prompt`, it
-            only names the channels; without that, a model of several channels takes their scaling
-            from the example.
+        task: one of the card's. Alone, it picks a saved prompt by `strategy`.
+        channels: the channel of each input and each target of `prompt`, unless `task` gives them.
+            Without either, a model of several channels takes its scaling from the example.
         """
         if prompt is None and task is None and len(self.frames.tasks) == 1:
             task = self.frames.tasks[0].name
@@ -123,7 +124,11 @@ class FrameModel(nn.Module):
         if prompt is not None and not self.takes_prompts:
             raise UserError("This model does one task, and takes no prompt.")
         row = self.frames.task(task) if task else None
-        slots = [channels_of(row.input_slots), channels_of(row.target_slots)] if row else [[], []]
+        slots = (
+            [channels_of(row.input_slots), channels_of(row.target_slots)]
+            if row
+            else [list(names) for names in channels]
+        )
 
         if prompt is None:
             scalings = [channel_scaling(self.card, names, self.device) for names in slots]
@@ -163,15 +168,19 @@ class FrameModel(nn.Module):
         if channels or len(self.card.channels) == 1:
             channels = channels or [self.card.channels[0]] * images.shape[1]
             return channel_scaling(self.card, channels, self.device)
-        mean = images[0].nanmean(dim=(1, 2), keepdim=True)
-        deviation = (images[0] - mean).square().nanmean(dim=(1, 2), keepdim=True).sqrt()
-        if not (deviation > 0).all():
-            raise UserError("A frame of the prompt is flat, so it shows no scale. Name its `task`.")
-        return mean, deviation
+        mean = images.nanmean()
+        deviation = (images - mean).square().nanmean().sqrt()
+        if not deviation > 0:
+            raise UserError("The prompt is flat, so it shows no scale. Name its `channels`.")
+        return mean.expand(images.shape[1], 1, 1), deviation.expand(images.shape[1], 1, 1)
 
     def _images(self, images: Any, frames: int) -> Tensor:
         """(B, frames, y, x) at the model's size. With `frames` 0, any number will do."""
-        given = images if isinstance(images, Tensor) else torch.tensor(np.ascontiguousarray(images))
+        given = (
+            images
+            if isinstance(images, Tensor)
+            else torch.tensor(np.ma.filled(np.ma.array(images, "f4", copy=True), np.nan))
+        )
         batch = given.to(self.device, torch.float32)[(None,) * max(0, 4 - given.ndim)]
         largest_px = max(self.image_px, *self.frames.native_px.values())
         square = batch.ndim == 4 and 1 < batch.shape[2] == batch.shape[3] <= largest_px

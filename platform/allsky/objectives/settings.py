@@ -55,7 +55,7 @@ class InContextSettings(FrameSettings):
 
     kind: Literal["in-context"] = "in-context"
     unseen_tasks: Tasks = ()
-    """Scored, but never trained on. Those that the store has no frames for are dropped."""
+    """Scored, but never trained on. Built-in ones that the store has no frames for are dropped."""
     tasks_per_step: int = Field(2, ge=1)
     """A batch is cut into this many parts of one task each, or fewer if it does not divide."""
 

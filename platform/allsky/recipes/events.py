@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from allsky.errors import UserError, listing
+from allsky.errors import UserError, listing, unknown
 from allsky.models.card import FramesCard, ModelCard, Scaling
 from allsky.models.sizes import InContextSize, MaskedGfmSize
 from allsky.objectives.settings import FrameSettings, InContextSettings
@@ -16,7 +16,7 @@ from allsky.store.event_feed import EventFeed
 from allsky.store.packing import unpack
 from allsky.store.record import Split, StoreRecord
 from allsky.store.windows import Windows
-from allsky.tasks import ANY_CHANNEL, Task
+from allsky.tasks import ANY_CHANNEL, TASKS, Task
 
 if TYPE_CHECKING:
     from allsky.objectives.base import Objective
@@ -41,14 +41,18 @@ def card_fields(
         if problem := _problem(task, recipe, reader, record, ("train", "val")):
             raise UserError(f"The task '{task.name}' {problem}")
     offered = settings.unseen_tasks if isinstance(settings, InContextSettings) else ()
-    unseen = [
-        task
-        for task in (_on_store(task, recipe, record) for task in offered)
-        if task.name not in (seen.name for seen in tasks)
-        and not _problem(task, recipe, reader, record, ("train",))
-    ]
+    unseen: list[Task] = []
+    for row in offered:
+        task = _on_store(row, recipe, record)
+        problem = _problem(task, recipe, reader, record, ("train",))
+        if problem and row not in TASKS.values():
+            raise UserError(f"The unseen task '{task.name}' {problem}")
+        if not problem and task.name not in (known.name for known in tasks + unseen):
+            unseen.append(task)
 
     channels = list(dict.fromkeys(name for task in tasks + unseen for name in task.channels))
+    for name in settings.thresholds.keys() - channels:
+        raise unknown("channel in objective.thresholds", name, channels)
     inherited = (
         dict(zip(parent.channels, zip(*dict(parent.scaling).values(), strict=True), strict=True))
         if parent

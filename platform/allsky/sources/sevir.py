@@ -11,7 +11,7 @@ import h5py
 import numpy as np
 import pandas as pd
 
-from allsky.channels import CELSIUS, REFLECTANCE_FACTOR
+from allsky.channels import CELSIUS, REFLECTANCE_FACTOR, VIL_LEVEL
 from allsky.errors import UserError, listing
 from allsky.files import absolute
 from allsky.sources.abi_files import SYNTHETIC_ATTRIBUTE
@@ -30,7 +30,7 @@ def _satellite(unit: str, scale: float, size_px: int) -> Encoding:
 
 
 SENSORS = {
-    "vil": Encoding(unit="VIL level", dtype="uint8", fill=255, size_px=384, optional=True),
+    "vil": Encoding(unit=VIL_LEVEL, dtype="uint8", fill=255, size_px=384, optional=True),
     "ir069": _satellite(CELSIUS, 0.01, 192),
     "ir107": _satellite(CELSIUS, 0.01, 192),
     "vis": _satellite(REFLECTANCE_FACTOR, 1e-4, 768),
