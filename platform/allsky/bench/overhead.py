@@ -16,7 +16,10 @@ _WARM_UP_SHARE = 1 / 3
 
 
 def run(race: Race) -> list[Result]:
-    """Times are taken where the driver hears of a step, so they include all that lies between."""
+    """A lone worker runs DeepSpeed at stage 0, since it has no one to share with.
+
+    Times are taken where the driver hears of a step, so they include all that lies between.
+    """
     preset, batch_size, steps = _SHAPES[race.size]
     store = noise_store(race.folder, 160)
     changes: dict[str, Any] = {"train.batch_size": batch_size, "train.steps": steps}
@@ -36,20 +39,18 @@ def run(race: Race) -> list[Result]:
 
         bare_job(preset, store, changes).run(World(local_device()), report)
 
-    def whole(zero: int | None) -> float:
-        cluster = {"data.store": str(store), "cluster.workers": 1, "cluster.zero": zero}
+    def whole() -> float:
+        cluster = {"data.store": str(store), "cluster.workers": 1}
         return steady_rate(lambda hear: race.train(preset, changes | cluster, progress=hear))
 
     with environment({"ALLSKY_HOME": str(race.folder), "MLFLOW_TRACKING_URI": ""}):
         rates = race.rates(
             {
-                "default": lambda: whole(None),
+                "whole": whole,
                 "bare": lambda: steady_rate(bare),
-                "stage 2": lambda: whole(2),
             },
             rounds=3,
         )
     return [
-        compare("overhead", rates["default"], rates["bare"], "steps/s"),
-        compare("overhead, forced to ZeRO-2", rates["stage 2"], rates["bare"], "steps/s"),
+        compare("overhead", rates["whole"], rates["bare"], "steps/s"),
     ]

@@ -1,14 +1,14 @@
 """Samples of the eight tasks per CPU-second, against h5py on SEVIR's own layout."""
 
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from itertools import count
 
 import h5py
 import numpy as np
 
 from allsky.bench.inputs import sevir_store
-from allsky.bench.race import Race, Result, compare, cpu_seconds, rate
+from allsky.bench.race import Race, Result, compare, rate
 from allsky.schedule import training_rows
 from allsky.sources.sevir import SENSORS
 from allsky.store.arrays import StoreReader
@@ -16,8 +16,9 @@ from allsky.store.record import read_record
 from allsky.store.windows import Windows
 from allsky.tasks import SEVIR_TASKS
 
-# By size: the events, at SEVIR's real resolution, and the samples of each task in a round.
-_SHAPES = {"small": (4, 8), "large": (24, 32)}
+# By size: the events, at SEVIR's real resolution, and the samples in a batch.
+_SHAPES = {"small": (8, 16), "large": (32, 32)}
+_STEPS = 2
 
 
 def run(race: Race) -> list[Result]:
@@ -29,14 +30,18 @@ def run(race: Race) -> list[Result]:
         for task in SEVIR_TASKS
     ]
 
+    batches = [
+        (windows, training_rows(0, step, samples, len(windows)).index)
+        for step in range(_STEPS)
+        for windows in by_task
+    ]
+
     def timed(read: Callable[[Windows, np.ndarray], object]) -> Callable[[], float]:
-        steps = count()
-
         def work() -> None:
-            for windows in by_task:
-                read(windows, training_rows(0, next(steps), samples, len(windows)).index)
+            for windows, index in batches:
+                read(windows, index)
 
-        return rate(work, samples * len(by_task), cpu_seconds)
+        return rate(work, samples * len(batches), time.process_time)
 
     with ExitStack() as files:
         images = {

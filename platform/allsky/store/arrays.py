@@ -1,9 +1,12 @@
 """Fast access to a store's numeric arrays, through tensorstore."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import tensorstore as ts
 
 from allsky.errors import UserError
@@ -46,16 +49,39 @@ class StoreReader:
 
     def read(self, name: str, rows: np.ndarray | slice | tuple) -> np.ndarray:
         """Some rows of a variable, or whatever a tuple of index arrays picks from it."""
+        with self._opened(name) as array:
+            values = _to_numpy(array[rows])
+        return values.view(TIME_DTYPE) if name.endswith("time") and values.ndim == 1 else values
+
+    def read_frames(self, name: str, rows: np.ndarray, frames: np.ndarray) -> np.ndarray:
+        """(row, frame, y, x), given each row's own frames as (row, frame)."""
+        # Twice as fast as indexing with both arrays at once.
+        pairs = zip(rows.repeat(frames.shape[1]).tolist(), frames.ravel().tolist(), strict=True)
+        with self._opened(name) as array:
+            images = _to_numpy(ts.stack([array[pair] for pair in pairs]))
+        return images.reshape(*frames.shape, *images.shape[1:])
+
+    @contextmanager
+    def _opened(self, name: str) -> Iterator[ts.TensorStore]:
         try:
             if name not in self._arrays:
                 array = open_array(self.path / name)
+                is_small = array.rank <= 2
                 self._arrays[name] = (
-                    open_array(self.path / name, cached=True) if array.rank <= 2 else array
+                    open_array(self.path / name, cached=True) if is_small else array
                 )
-            values = self._arrays[name][rows].read().result()
+            yield self._arrays[name]
         except (ValueError, IndexError) as error:
             reason = str(error).split(" [")[0]
             raise UserError(
                 f"The store {self.path} is damaged. Restore it, or prepare it again. ({reason})"
             ) from None
-        return values.view(TIME_DTYPE) if name.endswith("time") and values.ndim == 1 else values
+
+
+def _to_numpy(source: ts.TensorStore) -> np.ndarray:
+    # Arrow's allocator reuses its pages. Faulting in fresh ones costs more than the read itself.
+    dtype = source.dtype.numpy_dtype
+    values = np.frombuffer(pa.allocate_buffer(source.size * dtype.itemsize), dtype)
+    values = values.reshape(source.shape)
+    ts.array(values, copy=False, write=True).write(source[ts.d[:].translate_to[0]]).result()
+    return values

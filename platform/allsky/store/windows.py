@@ -58,8 +58,8 @@ class Windows:
         """`<role>/<channel>`: (window, frame, y, x), with the frames of `task.offsets` alone."""
         rows, origins = self.locate(index)
         return {
-            f"{role}/{name}": self.reader.read(
-                name, (rows[:, None], origins[:, None] + self.task.offsets(name))
+            f"{role}/{name}": self.reader.read_frames(
+                name, rows, origins[:, None] + self.task.offsets(name)
             )
             for name in self.task.channels
         }
