@@ -220,7 +220,7 @@ def _valid_range(variable: xr.DataArray) -> tuple[float, float]:
     ends = [attributes.get("valid_min", -np.inf), attributes.get("valid_max", np.inf)]
     low, high = (as_stored(np.ravel(end)[0]) for end in attributes.get("valid_range", ends))
     if "_FillValue" not in encoding and "_Unsigned" not in encoding and stored.itemsize > 1:
-        fill = netCDF4.default_fillvals[stored.str[1:]]
+        fill = float(netCDF4.default_fillvals[stored.str[1:]])
         inside = fill / 2 if stored.kind == "f" else fill - np.sign(fill)
         low, high = (low, min(high, inside)) if fill > 0 else (max(low, inside), high)
     slack = 0.5 if stored.kind in "iu" else 0

@@ -4,6 +4,7 @@ import io
 import re
 import warnings
 
+import numpy as np
 import pandas as pd
 
 from allsky.errors import UserError, listing
@@ -11,6 +12,7 @@ from allsky.errors import UserError, listing
 MAX_CATALOGUE_BYTES = 256 << 20
 """The whole archive's takes 33 MB."""
 
+_IMAGE_TYPES = ("vil", "ir069", "ir107", "vis")
 _TEXT = ("id", "file_name", "img_type", "time_utc", "minute_offsets")
 _CORNERS = ("llcrnrlat", "llcrnrlon", "urcrnrlat", "urcrnrlon")
 _REQUIRED = (*_TEXT, "file_index")
@@ -45,16 +47,25 @@ def parse_catalogue(content: bytes, origin: str) -> pd.DataFrame:
     numbers = table[["file_index", "episode_id", *_CORNERS]].apply(
         lambda column: pd.to_numeric(column.str.replace(",", "."), errors="coerce").astype(float)
     )
+    unread = table[numbers.columns].notna() & ~np.isfinite(numbers)
+    unread["img_type"] = ~table["img_type"].isin(_IMAGE_TYPES)
+    if unread.any(axis=None):
+        row = unread.any(axis=1).idxmax()
+        column = unread.loc[row].idxmax()
+        raise UserError(
+            f"In {origin}, row {row + 1} has {column} '{table.loc[row, column]}', which is no "
+            "value for that column. Mend or remove it."
+        )
     table = table[["id", "img_type", "minute_offsets"]].assign(
         file_name=table["file_name"].str.replace("\\", "/"),
         file_index=numbers["file_index"],
         time=_parse_times(table, origin),
-        lat=numbers[["llcrnrlat", "urcrnrlat"]].mean(axis=1),
-        lon=numbers[["llcrnrlon", "urcrnrlon"]].mean(axis=1),
+        lat=numbers[["llcrnrlat", "urcrnrlat"]].mean(axis=1, skipna=False),
+        lon=numbers[["llcrnrlon", "urcrnrlon"]].mean(axis=1, skipna=False),
     )
     if (broken := table[["id", "file_name", "file_index"]].isna().any(axis=1)).any():
         raise UserError(
-            f"In {origin}, row {broken.idxmax() + 1} lacks an id, a file_name or a numeric "
+            f"In {origin}, row {broken.idxmax() + 1} lacks an id, a file_name or a "
             "file_index. Mend or remove it."
         )
     episodes = numbers["episode_id"].groupby(table["id"]).transform("first")
