@@ -5,6 +5,7 @@ import secrets
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -62,7 +63,12 @@ def ray_head(folder, cpus, cwd):
         arguments = [BIN / "ray", "job", "submit", address, "--", *map(str, entrypoint)]
         return subprocess.run(arguments, env=env, capture_output=True, text=True, timeout=400)
 
-    with serving(command, agent, folder / "head.log", env=env, cwd=cwd):
+    # Jobs find their cluster through a file in Ray's temporary folder, so each head needs its own.
+    # pytest's folders are too long for the sockets in it.
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
+        serving([*command, f"--temp-dir={scratch}"], agent, folder / "head.log", env=env, cwd=cwd),
+    ):
         yield submit
 
 
