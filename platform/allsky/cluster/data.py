@@ -130,7 +130,8 @@ def _serialise(value: Any) -> list[memoryview]:
     large: list[memoryview] = []
 
     def keep_inside(buffer: pickle.PickleBuffer) -> bool:
-        if (small := buffer.raw().nbytes < 1 << 16) is False:
+        small = buffer.raw().nbytes < 1 << 16
+        if not small:
             large.append(buffer.raw())
         return small
 

@@ -15,7 +15,8 @@ from pyorbital.orbital import get_observer_look
 
 from allsky.channels import ABI, channel
 from allsky.errors import UserError
-from allsky.sources.abi_files import FULL_DISK_PX, PIXEL_RAD, SYNTHETIC_ATTRIBUTE, Scan
+from allsky.sources.abi_files import FULL_DISK_PX, PIXEL_RAD, Scan
+from allsky.sources.synthetic import SYNTHETIC_ATTRIBUTE
 
 
 @contextmanager

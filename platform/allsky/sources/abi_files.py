@@ -14,8 +14,6 @@ from allsky.files import Paths, find_files
 PIXEL_RAD = 28e-6
 """The scan angle of a 1 km pixel."""
 FULL_DISK_PX = 10848
-SYNTHETIC_ATTRIBUTE = "synthetic"
-"""The global attribute that marks a file as generated, not observed."""
 
 _FILE_NAME = re.compile(
     r"\w\w_ABI-L1b-Rad(?P<sector>[A-Z]\d?)-M\dC(?P<channel>\d\d)_(?P<satellite>G\d\d)"

@@ -13,7 +13,7 @@ import xarray as xr
 
 from allsky.errors import UserError, listing, unknown
 from allsky.files import Paths, find_files
-from allsky.sources.abi_files import SYNTHETIC_ATTRIBUTE
+from allsky.sources.synthetic import SYNTHETIC_ATTRIBUTE
 from allsky.store.layout import TIME_DTYPE
 
 MAX_FRAME_PIXELS = 1 << 28

@@ -14,8 +14,8 @@ import pandas as pd
 from allsky.channels import CELSIUS, REFLECTANCE_FACTOR, VIL_LEVEL
 from allsky.errors import UserError, listing
 from allsky.files import absolute
-from allsky.sources.abi_files import SYNTHETIC_ATTRIBUTE
 from allsky.sources.sevir_catalogue import MAX_CATALOGUE_BYTES, parse_catalogue
+from allsky.sources.synthetic import SYNTHETIC_ATTRIBUTE
 from allsky.store.record import Encoding
 
 FRAMES, CADENCE_MINUTES = 49, 5

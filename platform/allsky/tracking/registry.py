@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities.model_registry import ModelVersion
 
-SCHEME = "models:"
 _ARTIFACT_PATH = "model"
 _URI = re.compile(r"models:/(?P<name>[\w.-]+)(?:/(?P<version>\w+)|@(?P<alias>[\w-]+))?")
 
