@@ -1,0 +1,1 @@
+"""Sweeps, scaling laws and plans."""
