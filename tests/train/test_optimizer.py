@@ -2,6 +2,8 @@ import copy
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 
 from allsky.models.folder import weightless_model
@@ -80,3 +82,28 @@ def test_only_the_large_matrices_decay():
         "reduction.weight",
         "head.weight",
     }
+
+
+def test_a_constant_rate_warms_up_holds_and_cools_down():
+    settings = OptimizerSettings(rate=2, schedule="constant", warmup_steps=2, final_rate_share=0.1)
+    rates = [settings.rate_at(step, 20) for step in range(20)]
+    cooldown = [0.2 + 1.8 * (1 - (step / 4) ** 0.5) for step in range(4)]
+    assert settings.cooldown_start(20) == 16
+    assert rates == pytest.approx([1, *[2] * 15, *cooldown])
+
+
+@given(
+    schedule=st.sampled_from(["cosine", "constant"]),
+    warmup_steps=st.integers(0, 50),
+    cooldown_share=st.floats(0, 1),
+    steps=st.integers(1, 200),
+    more_steps=st.integers(0, 200),
+)
+def test_longer_runs_have_the_same_rates_until_the_cooldown(steps, more_steps, **options):
+    settings = OptimizerSettings(**options)
+    short, long = ([settings.rate_at(s, n) for s in range(n)] for n in (steps, steps + more_steps))
+    start = settings.cooldown_start(steps)
+    assert 0 <= start <= steps
+    assert short[:start] == long[:start]
+    assert short[start:] == sorted(short[start:], reverse=True)
+    assert all(0 < rate <= settings.rate for rate in short)
