@@ -14,7 +14,6 @@ from allsky.models.folder import (
     Model,
     load_weights,
     model_with,
-    new_model,
     save_model,
     weightless_model,
 )
@@ -29,6 +28,7 @@ from allsky.train.journal import journalled
 from allsky.train.loop import Loop
 from allsky.train.optimizer import Optimizer
 from allsky.train.settings import ClusterSettings, OptimizerSettings, TrainSettings
+from allsky.train.width import initial_model, weight_growth
 from allsky.train.world import World
 from allsky.train.zero import ZeroEngine
 
@@ -96,7 +96,10 @@ class Job:
         )
         model = self._model(checkpoint).to(world.device)
         parameters = sum(parameter.numel() for parameter in model.parameters())
-        optimizer = Optimizer(model, self.optimizer, world, fit.compute_type, self.train.batch_size)
+        growth = weight_growth(self.card, self.optimizer.base_width)
+        optimizer = Optimizer(
+            model, self.optimizer, world, fit.compute_type, self.train.batch_size, growth
+        )
         if self.cluster.workers == 0:
             engine = Engine(model, optimizer, fit)
         else:
@@ -134,4 +137,4 @@ class Job:
             return model_with(self.card, load_weights(self.parent_folder), self.parent_folder)
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(self.train.seed)
-            return new_model(self.card)
+            return initial_model(self.card, self.optimizer.base_width)

@@ -5,7 +5,7 @@ Muon's orthogonalised update, and float16's still-scaled gradient, in place of t
 """
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch.optim.adamw import adamw
 
 from allsky.train.pieces import Piece
 from allsky.train.settings import OptimizerSettings
+from allsky.train.width import Growth
 from allsky.train.world import World
 
 _NO_DECAY = ("bias", "token", "logit_scale")
@@ -39,18 +40,22 @@ def orthogonalise(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     return (x.T if tall else x).float()
 
 
-def _groups(model: nn.Module, settings: OptimizerSettings) -> list[dict[str, Any]]:
-    members: dict[tuple[str, float], list[Tensor]] = defaultdict(list)
+def _groups(
+    model: nn.Module, settings: OptimizerSettings, growth: Mapping[str, Growth]
+) -> list[dict[str, Any]]:
+    members: dict[tuple[str, float, float], list[Tensor]] = defaultdict(list)
     for name, parameter in model.named_parameters():
         if not parameter.requires_grad:
             continue
         decays = parameter.ndim > 1 and not any(word in name for word in _NO_DECAY)
         hidden = decays and parameter.ndim == 2 and not any(word in name for word in _NOT_FOR_MUON)
         rule = settings.name if hidden else "adamw"
-        members[rule, settings.weight_decay * decays].append(parameter)
+        factor = growth.get(name, Growth()).rate_factor(rule)
+        # A step shrinks weights by rate × decay, which so stays the same at every width.
+        members[rule, factor, settings.weight_decay * decays / factor].append(parameter)
     return [
-        {"params": parameters, "rule": rule, "weight_decay": weight_decay}
-        for (rule, weight_decay), parameters in members.items()
+        {"params": parameters, "rule": rule, "rate_factor": factor, "weight_decay": weight_decay}
+        for (rule, factor, weight_decay), parameters in members.items()
     ]
 
 
@@ -67,8 +72,9 @@ class Optimizer(torch.optim.Optimizer):
         world: World,
         dtype: torch.dtype,
         batch_size: int = 1,
+        growth: Mapping[str, Growth] | None = None,
     ) -> None:
-        groups = _groups(model, settings)
+        groups = _groups(model, settings, growth or {})
         super().__init__(groups, {"lr": settings.rate})
         self.settings, self.world, self.dtype = settings, world, dtype
         self.scale_loss = dtype == torch.float16
@@ -128,9 +134,12 @@ class Optimizer(torch.optim.Optimizer):
             if group["params"]:
                 device = group["params"][0].device
                 update = self._muon if group["rule"] == "muon" else self._adamw
-                update(group["params"], group["weight_decay"], divisor.to(device), skip.to(device))
+                rate, decay = self._rate * group["rate_factor"], group["weight_decay"]
+                update(group["params"], rate, decay, divisor.to(device), skip.to(device))
 
-    def _adamw(self, holders: list[Tensor], decay: float, divisor: Tensor, skip: Tensor) -> None:
+    def _adamw(
+        self, holders: list[Tensor], rate: float, decay: float, divisor: Tensor, skip: Tensor
+    ) -> None:
         # The count comes from the loop, so that the state is nothing but per-element values.
         counts = torch.full((len(holders),), float(self._steps_done), device=divisor.device)
         adamw(
@@ -146,14 +155,16 @@ class Optimizer(torch.optim.Optimizer):
             amsgrad=False,
             beta1=self.settings.betas[0],
             beta2=self.settings.betas[1],
-            lr=self._rate,
+            lr=rate,
             weight_decay=decay,
             eps=1e-8,
             maximize=False,
         )
 
-    def _muon(self, holders: list[Tensor], decay: float, divisor: Tensor, skip: Tensor) -> None:
-        rate = torch.where(skip, 0.0, self._rate)
+    def _muon(
+        self, holders: list[Tensor], rate: float, decay: float, divisor: Tensor, skip: Tensor
+    ) -> None:
+        step_size = torch.where(skip, 0.0, rate)
         for holder in holders:
             assert holder.grad is not None
             momentum = self.state[holder]["momentum"]
@@ -167,7 +178,7 @@ class Optimizer(torch.optim.Optimizer):
                     update = orthogonalise(matrix, self.dtype) * (0.2 * max(piece.shape) ** 0.5)
                     own = update.flatten()[piece.start : piece.start + piece.count]
                     weights = piece.of(holder)
-                    weights -= rate * own.to(holder.device).add(weights, alpha=decay)
+                    weights -= step_size * own.to(holder.device).add(weights, alpha=decay)
 
     def _assemble(self, piece: Piece, direction: Tensor) -> Tensor:
         """The whole matrix of a piece. Only matrices that straddle ranks are communicated."""

@@ -60,6 +60,8 @@ class OptimizerSettings(Settings):
     """`muon` orthogonalises the updates of the blocks' matrices, and leaves the rest to AdamW."""
     rate: float = Field(1e-3, gt=0)
     """The peak learning rate."""
+    base_width: int | None = Field(None, ge=1, le=16384)
+    """The width that `rate` is meant for; other widths adapt it by layer. `null`: none adapts."""
     schedule: Literal["cosine", "constant"] = "cosine"
     """After the warm-up. `constant` holds the peak until the cooldown, and then falls as 1 − √t."""
     warmup_share: Share = 0.05
