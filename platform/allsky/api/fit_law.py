@@ -1,0 +1,58 @@
+"""Fitting a scaling law to a CSV of runs, or to a study."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from allsky.errors import UserError, listing
+from allsky.files import absolute, home
+from allsky.studies import law as laws
+from allsky.studies.law_rows import flagged
+from allsky.studies.runs_table import read_runs
+
+_CELLS_FILE = "cells.csv"
+_PLOT_SUFFIXES = (".png", ".jpg", ".jpeg", ".pdf", ".svg")
+
+
+def fit_law(
+    source: str | os.PathLike[str],
+    *,
+    budgets: Sequence[float] = (),
+    drop_highest: int = 0,
+    plot: str | os.PathLike[str] | None = None,
+    columns: Mapping[str, str] | None = None,
+) -> dict[str, Any]:
+    """The law of a CSV, or of a study by its folder or name, with an optimum for each budget.
+
+    `columns` names the table's column for a role, as in {"loss": "val_l1"}.
+    """
+    if plot is not None and (
+        Path(plot).suffix.lower() not in _PLOT_SUFFIXES or absolute(plot).is_dir()
+    ):
+        raise UserError(f"--plot takes a file that ends in one of {listing(_PLOT_SUFFIXES)}.")
+    file = _find_table(source)
+    runs, notes = read_runs(file, columns)
+    law = laws.fit_law(runs, drop_highest=drop_highest)
+    synthetic = bool(flagged(runs, "synthetic").any())
+    summary = law.summary(budgets)
+    summary |= {"notes": notes + summary["notes"], "source": str(file), "synthetic": synthetic}
+    if plot is not None:
+        from allsky.report.law_figure import draw_law
+
+        title = file.parent.name if file.name == _CELLS_FILE else file.name
+        draw_law(law, runs, absolute(plot), title, synthetic=synthetic)
+        summary["plot"] = str(absolute(plot))
+    return summary
+
+
+def _find_table(source: str | os.PathLike[str]) -> Path:
+    path, studies = absolute(source), home() / "studies"
+    for file in (path, path / _CELLS_FILE, studies / source / _CELLS_FILE):
+        if os.path.isfile(file):  # noqa: PTH113 (Path.is_file raises for an overlong name)
+            return file
+    names = sorted(file.parent.name for file in studies.glob(f"*/{_CELLS_FILE}"))
+    raise UserError(
+        f"{source} is not a CSV file, a folder with {_CELLS_FILE} or the name of a study. "
+        f"Studies: {listing(names) or 'none yet'}."
+    )
