@@ -1,0 +1,1 @@
+"""The public archives: which files a request means, and fetching them."""
