@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import ListedColormap, LogNorm
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
+from matplotlib.ticker import AutoLocator, EngFormatter, LogLocator, NullFormatter
 
 from allsky.files import staged
 from allsky.studies.law import Estimate, Law
@@ -64,7 +64,7 @@ def draw_law(
     margin = max(high / low, 1.02) ** 0.12
     axes.set(xscale="log", yscale="log", ylim=(low / margin, high * margin), ylabel="loss")
     axes.set_xlabel("training FLOPs" if across == "flops" else "samples seen")
-    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high > 4 * low else "all"))
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)) if high > 5 * low else AutoLocator())
     axes.yaxis.set_major_formatter("{x:.4g}")
     axes.yaxis.set_minor_formatter(NullFormatter())
     axes.grid(alpha=0.25)
@@ -109,7 +109,7 @@ def _draw_held_out(axes: Axes, law: Law, held_out: pd.DataFrame, across: str) ->
     axes.errorbar(
         place, value, [value - low, high - value], fmt="_", color="k", capsize=4, label="predicted"
     )
-    axes.plot(place, held_out["loss"], "*", color="crimson", ms=11, zorder=4, label="held out")
+    axes.plot(place, held_out["loss"], "*", color="crimson", mfc="none", ms=13, label="held out")
 
 
 def _caption(law: Law, shown: pd.DataFrame) -> str:
@@ -123,7 +123,9 @@ def _caption(law: Law, shown: pd.DataFrame) -> str:
         distinct = shown["distinct_samples"]
         epochs = (shown["samples"] / distinct).dropna()
         pools = " to ".join(dict.fromkeys(f"{n:,.0f}" for n in (distinct.min(), distinct.max())))
-        lines.append(f"{epochs.min():.3g} to {epochs.max():.3g} epochs of {pools} distinct samples")
+        lines.append(f"{epochs.min():.3g} to {epochs.max():.4g} epochs of {pools} distinct samples")
+    if law.R:
+        lines[-1] += f". Repeats count for less (R = {law.R.value:.3g}): a curve per data set."
     if not law.determined:
         lines.append("THESE POINTS CANNOT DETERMINE THE LAW")
     return "\n".join(lines)

@@ -12,7 +12,7 @@ import pandas as pd
 
 from allsky.studies.law_solver import Points, best_fit, jacobian, log_loss, refit
 
-MIN_UNITS_TO_RESAMPLE = 40
+MIN_UNITS_TO_RESAMPLE = 80
 HUBER_DELTA = 1e-3
 """On log loss, as in Hoffmann et al. (2022)."""
 
@@ -72,7 +72,9 @@ def bootstrap(
         delta = max(delta, 4 * float(np.median(missed)))
         best = best_fit(points, observed, delta, repetition=repetition)
         residuals = observed - log_loss(best[None], points)[0]
-        noise, spread = _simulate(points, best, residuals, groups, draws, random)
+        # A wild point pulls little on the fit, so it should not swamp the variances either.
+        tamed = residuals.clip(-2 * delta, 2 * delta)
+        noise, spread = _simulate(points, best, tamed, groups, draws, random)
         targets, weights = observed + noise.clip(-3, 3), np.ones_like(noise)
         scatter = (spread * random.standard_normal(draws)).clip(-3, 3)
     refits = refit(np.tile(best, (draws, 1)), points, targets, weights, delta)
