@@ -32,7 +32,9 @@ def fit_law(
     ):
         raise UserError(f"--plot takes a file that ends in one of {listing(_PLOT_SUFFIXES)}.")
     file = _find_table(source)
-    runs, notes = read_runs(file, columns)
+    is_study = file.name == _CELLS_FILE
+    known = {role: role for role in ("parameters", "samples", "loss") if is_study}
+    runs, notes = read_runs(file, known | dict(columns or {}))
     law = laws.fit_law(runs, drop_highest=drop_highest)
     synthetic = bool(flagged(runs, "synthetic").any())
     summary = law.summary(budgets)
@@ -40,7 +42,7 @@ def fit_law(
     if plot is not None:
         from allsky.report.law_figure import draw_law
 
-        title = file.parent.name if file.name == _CELLS_FILE else file.name
+        title = file.parent.name if is_study else file.name
         draw_law(law, runs, absolute(plot), title, synthetic=synthetic)
         summary["plot"] = str(absolute(plot))
     return summary

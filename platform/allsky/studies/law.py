@@ -292,8 +292,13 @@ class Law:
                 f"Far from the law, by up to {np.expm1(residuals.max()):.0%}: "
                 f"{name_rows(self.rows[far])}. Such points pull little on the fit, but check them."
             )
-        labelled = self.rows.columns.isin(["run", "seed"]).any()
-        if not labelled and len(self.rows) >= 2 * self.rows["parameters"].nunique():
+        unlabelled = "run" not in self.rows
+        if unlabelled and self._run_count < len(self.rows):
+            notes.append(
+                "Rows of one size and seed are taken as branches of one run. If they were trained "
+                "apart, add a `run` column that says so."
+            )
+        elif unlabelled and len(self.rows) >= 2 * self.rows["parameters"].nunique():
             notes.append(
                 "Each row is taken as a run of its own. If some are checkpoints or branches of one "
                 "run, add a `run` column, or the intervals will be too narrow."

@@ -36,7 +36,7 @@ def group_rows(rows: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
     alone = np.arange(len(rows))
     if not labels:
         return alone, np.zeros_like(alone)
-    named = labels.get("run", labels.get("seed"))
+    named = next(iter(labels.values()))
     keys = pd.DataFrame(labels).assign(size=rows["parameters"], alone=alone * named.isna())
     run = keys.groupby(list(keys), dropna=False).ngroup().to_numpy()
     # A `run` that spans sizes is a repeat of the whole study, as a seed is.
