@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from allsky.channels import ABI, channel
+from allsky.channels import ABI, bands_of, channel
 from allsky.models.card import ModelCard, Scaling
 from allsky.models.folder import load_weights, new_model
 from allsky.models.sizes import SwinSize
@@ -69,7 +69,7 @@ def card_for(channels=ABI, **size):
         architecture=SwinSize(**architecture),
         channels=channels,
         units=[channel(name).unit for name in channels],
-        scaling=Scaling.released(channels),
+        scaling=Scaling.released(bands_of(channels)),
         origin="made by a test",
     )
 
@@ -89,9 +89,9 @@ def random_chips(model, count=2):
 
 
 def job_for(store, folder, changes=None, preset="svtoa-tiny", base=MICRO):
-    defaults = {"run.name": "test", "cluster.workers": 0}
+    defaults = {"run.name": "test", "cluster.workers": 0, "data.store": str(store)}
     recipe = load_recipe(preset, base | defaults | (changes or {}))
-    return make_job(recipe, plan_run(recipe, store, None), store, RunFolder(folder))
+    return make_job(recipe, plan_run(recipe, None), RunFolder(folder))
 
 
 class History(dict):

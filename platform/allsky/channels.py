@@ -1,11 +1,14 @@
 """Channels as rows of data, and how one instrument's stand in for another's."""
 
+import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from allsky.errors import UserError, listing, unknown
 
 PERCENT, KELVIN = "%", "K"
+WAVELENGTH_TOLERANCE = 0.075
+"""Bands match if their wavelengths differ by under this share. SatVision's lie further apart."""
 
 
 @dataclass(frozen=True)
@@ -18,8 +21,8 @@ class Channel:
     low: float
     high: float
     """`low` and `high` map to 0 and 1 for NASA's weights, and in every loss and score."""
-    twin: str
-    """The other instrument's matched band."""
+    twin: str | None = None
+    """Between MODIS and ABI: the other instrument's matched band."""
 
     @property
     def reflective(self) -> bool:
@@ -61,6 +64,21 @@ def channel(name: str) -> Channel:
     return CHANNELS[name]
 
 
+def bands_of(names: Sequence[str], declared: Iterable[Channel] = ()) -> tuple[Channel, ...]:
+    """The row for each name: one that a store or card declares, or else a built-in one."""
+    own = {band.name: band for band in declared}
+    return tuple(own.get(name) or channel(name) for name in names)
+
+
+def declare(name: str, unit: str, wavelength_um: float) -> Channel:
+    """A band of another imager, with the range of SatVision's like band if there is one."""
+    band = Channel(
+        name, unit, wavelength_um, *((0.0, 100.0) if unit == PERCENT else (180.0, 330.0))
+    )
+    (place,) = match([band], known := bands_of(MODIS))
+    return band if place is None else replace(band, low=known[place].low, high=known[place].high)
+
+
 def parse_names(words: Iterable[str] | str, known: Sequence[str]) -> frozenset[str]:
     """Channel names as people type them: in any case, one by one or with commas."""
     text = words if isinstance(words, str) else ",".join(words)
@@ -70,16 +88,74 @@ def parse_names(words: Iterable[str] | str, known: Sequence[str]) -> frozenset[s
     return names
 
 
-def locate(wanted: Sequence[str], available: Sequence[str], where: str) -> tuple[int, ...]:
-    """The place in `available` of each wanted channel, or of its twin."""
-    places = {channel(name).twin: place for place, name in enumerate(available)}
-    places |= {name: place for place, name in enumerate(available)}
-    if absent := [name for name in wanted if name not in places]:
+def require_allowed(missing: Sequence[str], allowed: Iterable[str], where: str) -> None:
+    """Refuse input that lacks a band which the user has not excused."""
+    if absent := [name for name in missing if name not in allowed]:
         raise UserError(
-            f"{where} lacks {listing(absent, most=14)}; it has {listing(available, most=14)}. "
+            f"{where} lacks {listing(absent, most=14)}. Give complete input, or keep the gap as "
+            f"missing pixels with --allow-missing {','.join(absent)} (in Python, "
+            f"allow_missing={absent})."
+        )
+
+
+def match(wanted: Sequence[Channel], available: Sequence[Channel]) -> tuple[int | None, ...]:
+    """The place in `available` of each wanted band's like, closest pairs first and each once."""
+    pairs = sorted(
+        (_distance(band, other), number, place)
+        for number, band in enumerate(wanted)
+        for place, other in enumerate(available)
+    )
+    places: dict[int, int] = {}
+    for distance, number, place in pairs:
+        if (
+            distance < WAVELENGTH_TOLERANCE
+            and number not in places
+            and place not in places.values()
+        ):
+            places[number] = place
+    return tuple(places.get(number) for number in range(len(wanted)))
+
+
+def _distance(band: Channel, other: Channel) -> float:
+    if band.twin and other.twin:
+        return {band.name: -1, band.twin: 0}.get(other.name, math.inf)
+    if band.unit != other.unit:
+        return math.inf
+    return -1 if band == other else abs(math.log(band.wavelength_um / other.wavelength_um))
+
+
+def locate(wanted: Sequence[Channel], available: Sequence[Channel], where: str) -> tuple[int, ...]:
+    """As `match`, where every band must be found."""
+    places = match(wanted, available)
+    if absent := [band.name for band, place in zip(wanted, places, strict=True) if place is None]:
+        raise UserError(
+            f"{where} lacks {listing(absent, most=14)}; it has "
+            f"{listing((band.name for band in available), most=14)}. "
             "Use data that has these bands, or a model that does not need them."
         )
-    return tuple(places[name] for name in wanted)
+    return tuple(place for place in places if place is not None)
+
+
+def describe_match(bands: Sequence[Channel], parents: Sequence[Channel]) -> str:
+    """Which bands take which of a parent model's weights, in a sentence or three."""
+    places = dict(zip(bands, match(bands, parents), strict=True))
+    groups = {
+        "Matched by wavelength": [
+            f"{band.name} ({band.wavelength_um:g} µm) from {parents[place].name} "
+            f"({parents[place].wavelength_um:g} µm)"
+            for band, place in places.items()
+            if place is not None
+        ],
+        "New": [band.name for band, place in places.items() if place is None],
+        "Not used": [band.name for n, band in enumerate(parents) if n not in places.values()],
+    }
+    return " ".join(f"{label}: {', '.join(names)}." for label, names in groups.items() if names)
+
+
+def nearest(bands: Sequence[Channel], wavelength_um: float) -> int | None:
+    """The place of the band at a wavelength, if there is one."""
+    unit = PERCENT if wavelength_um < 3 else KELVIN
+    return match([Channel("", unit, wavelength_um, 0, 1)], bands)[0]
 
 
 @dataclass(frozen=True)

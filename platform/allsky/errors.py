@@ -2,10 +2,25 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from pathlib import Path
 
 
 class UserError(Exception):
     """A mistake that the user can mend. The message names the cause and the way out."""
+
+
+class UnreadableFile(UserError):
+    """A damaged input file, which a job over many files can set aside."""
+
+    def __init__(self, file: Path, reason: str) -> None:
+        super().__init__(file, reason)
+        self.file, self.reason = file, reason
+
+    def __str__(self) -> str:
+        return (
+            f"{self.file} cannot be read: it is truncated or damaged. Download it again, or "
+            f"remove it. ({self.reason})"
+        )
 
 
 def listing(names: Iterable[object], most: int = 8) -> str:

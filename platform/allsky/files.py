@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from allsky.errors import UserError
+from allsky.errors import UserError, listing
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+_PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".pdf", ".svg")
 
 
 def home() -> Path:
@@ -48,6 +50,13 @@ def _visible_files(folder: Path) -> Iterator[Path]:
     for parent, folders, names in os.walk(folder, followlinks=True):
         folders[:] = [name for name in folders if not name.startswith(".")]
         yield from (Path(parent, name) for name in names if not name.startswith("."))
+
+
+def picture_path(plot: str | os.PathLike[str]) -> Path:
+    """Where `--plot` draws to."""
+    if Path(plot).suffix.lower() not in _PICTURE_SUFFIXES or absolute(plot).is_dir():
+        raise UserError(f"--plot takes a file that ends in one of {listing(_PICTURE_SUFFIXES)}.")
+    return absolute(plot)
 
 
 def require_absent(path: Path) -> None:

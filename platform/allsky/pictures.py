@@ -12,7 +12,7 @@ class Strip:
     channel: str
     unit: str
     images: dict[str, np.ndarray]
-    """(y, x) arrays by their captions."""
+    """By their captions: (y, x), or (y, x, 3) for colours from 0 to 1."""
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
+import numpy as np
+
 from allsky.errors import UserError
 
 
@@ -38,3 +40,7 @@ class Region(NamedTuple):
     @property
     def width_degrees(self) -> float:
         return (self.east - self.west) % 360 or 360
+
+    def contains(self, lon: np.ndarray, lat: np.ndarray) -> np.ndarray:
+        inside = (lon - self.west) % 360 <= self.width_degrees
+        return inside & (lat >= self.south) & (lat <= self.north)

@@ -97,6 +97,11 @@ def training_rows(seed: int, step: int, batch_size: int, size: int) -> Rows:
     )
 
 
+def nested_subset(places: np.ndarray, size: int) -> np.ndarray:
+    """The samples at these places of one random order. A run on n samples takes the first n."""
+    return permute(places, size, mix("subset"))
+
+
 def fixed_rows(start: int, stop: int, size: int) -> Rows:
     """A stretch of the one order, with the one key per sample, in which every model is scored."""
     index = permute(np.arange(start, stop), size, mix("order"))

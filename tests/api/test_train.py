@@ -7,7 +7,7 @@ import torch
 import allsky
 from allsky.api.prepare import prepare_abi
 from allsky.api.train import train
-from allsky.channels import ABI, MODIS, locate
+from allsky.channels import ABI, MODIS, bands_of, locate
 from allsky.errors import UserError
 from allsky.tracking.client import connect
 from support import MICRO, tracked_history
@@ -124,4 +124,4 @@ def test_stores_that_cannot_be_trained_on_are_named(run, abi_files, tmp_path):
         train("svtoa-giant-paper")
     with pytest.raises(UserError, match="lacks abi_c13"):
         run({"data.channels": "abi_c13"})
-    assert locate(MODIS, ABI, "here") == tuple(range(14))
+    assert locate(bands_of(MODIS), bands_of(ABI), "here") == tuple(range(14))

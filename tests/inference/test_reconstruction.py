@@ -33,7 +33,7 @@ def test_scores_equal_a_direct_computation(model, chip_store):
     chips = torch.tensor(store.chips[store.split == "test"].values).float()
     rows = fixed_rows(0, len(chips), len(chips))
     chips, mask = chips[rows.index], torch.tensor(draw_masks(rows.key, 0.6))
-    low, span = (values[11] for _, values in Scaling.released(loaded.card.channels))
+    low, span = (values[11] for _, values in Scaling.released(loaded.card.bands))
     truth, output = (
         ((images[:, 11].detach() - low) / span).numpy()
         for images in (chips, loaded.reconstruct(chips, mask))

@@ -1,6 +1,7 @@
 import json
 import pickle
 import shutil
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import allsky
+from allsky.api.prepare import prepare_abi
 from allsky.errors import UserError
 from allsky.files import exclusive
 from allsky.store import splits
@@ -16,6 +18,7 @@ from allsky.store.arrays import StoreReader
 from allsky.store.packing import pack, unpack
 from allsky.store.record import SPLITS, Footprint, read_record
 from allsky.store.writer import writing
+from support import job_for
 
 
 @given(arrays(np.float32, 20, elements=st.floats(-20, 500, width=32) | st.just(np.nan)))
@@ -88,3 +91,23 @@ def test_overlap_needs_the_same_day_and_place_even_across_the_date_line():
         "block_column": np.zeros(5, int),
     }
     assert splits.overlaps(chips, [box]).tolist() == [True, False, False, True, False]
+
+
+def test_a_feed_of_two_stores_visits_both_and_fewer_samples_lie_within_more(
+    chip_store, abi_files, tmp_path
+):
+    prepare_abi(abi_files / "day", tmp_path / "other", split="train")
+    stores = [str(chip_store), str(tmp_path / "other")]
+
+    def epoch(samples):
+        changes = {"data.store": stores, "data.samples": samples, "train.batch_size": 1}
+        feed = job_for(chip_store, tmp_path, changes).feed
+        batches = (feed.training(step, 0, 1)[0] for step in range(feed.training_samples))
+        return Counter(batch["chips"].tobytes() for batch in batches)
+
+    whole = epoch(None)
+    assert whole.total() == read_record(chip_store).counts["train"] + 16
+    assert max(whole.values()) == 2  # the day's training chips are in both
+    assert epoch(5) < epoch(20) < whole
+    with pytest.raises(UserError, match="only 42 training"):
+        epoch(43)

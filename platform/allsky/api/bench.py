@@ -18,6 +18,7 @@ BENCHMARKS = (
     "loader",
     "overhead",
     "memory",
+    "prepare",
     "weathergfm-step",
     "weathergfm-predict",
     "sevir-loader",

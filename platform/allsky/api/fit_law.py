@@ -6,13 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from allsky.errors import UserError, listing
-from allsky.files import absolute, home
+from allsky.files import absolute, home, picture_path
 from allsky.studies import law as laws
 from allsky.studies.law_rows import flagged
 from allsky.studies.runs_table import read_runs
 
 _CELLS_FILE = "cells.csv"
-_PLOT_SUFFIXES = (".png", ".jpg", ".jpeg", ".pdf", ".svg")
 
 
 def fit_law(
@@ -27,10 +26,7 @@ def fit_law(
 
     `columns` names the table's column for a role, as in {"loss": "val_l1"}.
     """
-    if plot is not None and (
-        Path(plot).suffix.lower() not in _PLOT_SUFFIXES or absolute(plot).is_dir()
-    ):
-        raise UserError(f"--plot takes a file that ends in one of {listing(_PLOT_SUFFIXES)}.")
+    plot = picture_path(plot) if plot is not None else None
     file = _find_table(source)
     is_study = file.name == _CELLS_FILE
     known = {role: role for role in ("parameters", "samples", "loss") if is_study}
@@ -43,8 +39,8 @@ def fit_law(
         from allsky.report.law_figure import draw_law
 
         title = file.parent.name if is_study else file.name
-        draw_law(law, runs, absolute(plot), title, synthetic=synthetic)
-        summary["plot"] = str(absolute(plot))
+        draw_law(law, runs, plot, title, synthetic=synthetic)
+        summary["plot"] = str(plot)
     return summary
 
 

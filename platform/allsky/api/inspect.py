@@ -7,15 +7,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from allsky.api.chip_pictures import PLOTTED_CHIPS, chips_picture, cluster_sheets, scene_picture
 from allsky.api.models import model_folder
-from allsky.channels import ABI, MODIS, channel
-from allsky.errors import UserError, listing
-from allsky.files import absolute
+from allsky.api.scenes import find_scenes, open_scene
+from allsky.channels import MODIS, bands_of
+from allsky.errors import UserError
+from allsky.files import absolute, picture_path
 from allsky.models.card import CARD_FILE, read_card
 from allsky.pictures import Picture, Strip
 from allsky.schedule import fixed_rows
-from allsky.sources.abi_files import Scan, find_scans, is_abi_file
+from allsky.sources.abi_files import Scan, is_abi_file
 from allsky.sources.chip_files import is_chip_file, read_chips
+from allsky.sources.modis_files import Granule
+from allsky.sources.scene import SceneReader, locate
 from allsky.store.layout import minutes_of
 from allsky.store.packing import CHIP_PX, unpack
 from allsky.store.record import StoreRecord, is_store, read_record, read_sources
@@ -23,15 +27,10 @@ from allsky.store.record import StoreRecord, is_store, read_record, read_sources
 if TYPE_CHECKING:
     from allsky.store.arrays import StoreReader
 
-_PLOT_SUFFIXES = (".png", ".jpg", ".jpeg", ".pdf", ".svg")
-_PLOTTED_CHIPS = 6
-_PLOTTED_PLACES = (1, 5, 7, 11)  # near infrared, 3.9 µm, water vapour and the window
-
 
 def inspect(path: str | os.PathLike[str], plot: str | os.PathLike[str] | None = None) -> dict:
     """Describe whatever is at `path`, and draw it to the image file `plot` if one is named."""
-    if plot is not None and Path(plot).suffix.lower() not in _PLOT_SUFFIXES:
-        raise UserError(f"--plot takes a file that ends in one of {listing(_PLOT_SUFFIXES)}.")
+    plot = picture_path(plot) if plot is not None else None
     if str(path).startswith("models:") or (absolute(path) / CARD_FILE).is_file():
         if plot:
             raise UserError("A model alone has no picture. Its run's folder has reconstructions.")
@@ -40,20 +39,27 @@ def inspect(path: str | os.PathLike[str], plot: str | os.PathLike[str] | None = 
     target = absolute(path)
     if is_store(target):
         description = describe_store(target)
+        if plot and (record := read_record(target)).sampler and record.length:
+            from allsky.report.clusters import draw_clusters
+
+            sheets = cluster_sheets(target, record)
+            draw_clusters(sheets, plot, target.name, synthetic=record.synthetic)
+            return description | {"plot": str(plot)}
         picture = plot and _store_picture(target)
     elif target.is_file() and is_chip_file(target):
         description, picture = _describe_chip_file(target)
     elif target.is_file() and target.suffix.lower() == ".nc" and not is_abi_file(target):
         description, picture = _describe_frames(target)
     else:
-        scans = find_scans(path)
-        description = _describe_scans(scans)
-        picture = plot and _scan_picture(scans[0])
+        scenes = find_scenes(path)
+        reader = open_scene(scenes[0], allow_missing=None)
+        description = _describe_scenes(scenes, reader)
+        picture = plot and scene_picture(reader)
     if plot and picture:
         from allsky.report.figures import draw
 
-        draw(picture, absolute(plot), picture.name, synthetic=description.get("synthetic", False))
-        description["plot"] = str(absolute(plot))
+        draw(picture, plot, picture.name, synthetic=description.get("synthetic", False))
+        description["plot"] = str(plot)
     return description
 
 
@@ -72,18 +78,18 @@ def describe_store(store: Path) -> dict[str, Any]:
         "splits": record.counts,
         "split_by": [{"unverified": "order (split unverified)"}.get(r, r) for r in sorted(rules)],
         "split_cuts": record.split_cuts and [str(cut) for cut in record.split_cuts],
-        "channels": {
-            name: f"({e.unit}, {e.size_px} px)"
-            if (e := record.encodings.get(name))
-            else channel(name).unit
-            for name in record.channels
-        },
+        "channels": {name: f"({e.unit}, {e.size_px} px)" for name, e in record.encodings.items()}
+        or {band.name: band.unit for band in record.bands},
+        "wavelengths_um": {band.name: band.wavelength_um for band in record.declared_bands},
+        "options": record.options,
+        "clusters": record.sampler and len(record.sampler.centres),
         "cadence_minutes": record.cadence_s / 60 or None,
         "sources": sum(any(source.counts.values()) for source in sources),
         "training_days": f"{len(days)}, {days[0]} to {days[-1]}" if days else None,
         "sources_lacking": dict(Counter(name for s in sources for name in s.missing_channels)),
         "skipped": record.skipped,
         "repaired": record.repaired,
+        "set_aside": [name for s in {s.id: s for s in sources}.values() for name in s.set_aside],
         "fingerprint": record.fingerprint,
         "format_version": record.format_version,
     }
@@ -100,45 +106,36 @@ def _describe_model(folder: Path) -> dict[str, Any]:
     return summary | card.model_dump(mode="json")
 
 
-def _describe_scans(scans: list[Scan]) -> dict[str, Any]:
-    from allsky.sources.abi import AbiReader
-
-    reader = AbiReader(scans[0])
-    centre = reader.locate(np.array([reader.height / 2]), np.array([reader.width / 2]))
+def _describe_scenes(scenes: list[Scan | Granule], first: SceneReader) -> dict[str, Any]:
+    centre = locate(first, np.array([first.height / 2]), np.array([first.width / 2]))
+    scans = [scene for scene in scenes if isinstance(scene, Scan)]
     return {
-        "kind": "ABI L1b",
-        "synthetic": reader.synthetic,
-        "scans": len(scans),
-        "first_scan": scans[0].id,
-        "time": f"{scans[0].time} UTC",
-        "size_km": [reader.height, reader.width],
-        "centre_degrees": {name: round(float(value[0]), 2) for name, value in centre.items()},
-        "channels": {name: channel(name).unit for name in ABI if name in scans[0].files},
+        "kind": "ABI L1b" if scans else "MODIS L1B",
+        "synthetic": first.synthetic,
+        "scans": len(scans) or None,
+        "granules": len(scenes) - len(scans) or None,
+        "first_scan" if scans else "first_granule": first.id,
+        "time": f"{first.time} UTC",
+        "size_km": [first.height, first.width],
+        "centre_degrees": {
+            name: round(float(value[0]), 2)
+            for name, value in centre.items()
+            if np.isfinite(value[0])
+        },
+        "channels": {b.name: b.unit for b in first.bands if b.name not in first.missing_channels},
+        "lacks": list(first.missing_channels),
         "scans_lacking": dict(Counter(name for scan in scans for name in scan.missing_channels)),
     }
-
-
-def _scan_picture(scan: Scan) -> Picture:
-    from allsky.sources.abi import AbiReader
-
-    reader = AbiReader(scan)
-    names = [ABI[place] for place in _PLOTTED_PLACES if ABI[place] in scan.files]
-    strips = [
-        Strip(name, channel(name).unit, {"": reader.read(name, 0, reader.height)})
-        for name in names or list(scan.files)[:1]
-    ]
-    return Picture(scan.id, strips)
 
 
 def _describe_chip_file(file: Path) -> tuple[dict[str, Any], Picture]:
     count, first = 0, np.empty((0, len(MODIS), CHIP_PX, CHIP_PX))
     for block in read_chips(file):
-        first, count = first if count else block[:_PLOTTED_CHIPS], count + len(block)
+        first, count = first if count else block[:PLOTTED_CHIPS], count + len(block)
     if not count:
         raise UserError(f"{file} holds no chips.")
-    captions = [f"chip {number}" for number in range(len(first))]
     description = {"path": str(file), "kind": "MODIS chips", "samples": count}
-    return description, _chip_picture(file.name, MODIS, first, captions)
+    return description, chips_picture(file.name, bands_of(MODIS), first, np.arange(len(first)))
 
 
 def _describe_frames(file: Path) -> tuple[dict[str, Any], Picture]:
@@ -169,9 +166,9 @@ def _store_picture(store: Path) -> Picture:
         raise UserError(f"{store} has no samples to draw yet.")
     if record.kind == "events":
         return _event_picture(StoreReader(store), record)
-    rows = np.sort(fixed_rows(0, min(_PLOTTED_CHIPS, record.length), record.length).index)
+    rows = np.sort(fixed_rows(0, min(PLOTTED_CHIPS, record.length), record.length).index)
     chips = unpack(StoreReader(store).read("chips", rows))
-    return _chip_picture(store.name, record.channels, chips, [f"chip {row}" for row in rows])
+    return chips_picture(store.name, record.bands, chips, rows)
 
 
 def _event_picture(reader: "StoreReader", record: StoreRecord) -> Picture:
@@ -190,13 +187,3 @@ def _event_picture(reader: "StoreReader", record: StoreRecord) -> Picture:
         if films:
             strips.append(Strip(name, encoding.unit, max(films, key=lambda film: film[0])[1]))
     return Picture(reader.path.name, strips)
-
-
-def _chip_picture(
-    name: str, channels: tuple[str, ...], chips: np.ndarray, captions: list[str]
-) -> Picture:
-    strips = [
-        Strip(channels[n], channel(channels[n]).unit, dict(zip(captions, chips[:, n], strict=True)))
-        for n in _PLOTTED_PLACES
-    ]
-    return Picture(name, strips)

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from allsky.prepare.fill import FlatMap, serial_map
+from allsky.maps import FlatMap, one_ahead, serial_map
 
 
 @contextmanager
 def flat_map_on(workers: int) -> Iterator[FlatMap]:
     """In this process for 0 workers, and otherwise in so many Ray tasks at a time."""
     if not workers:
-        yield serial_map
+        yield lambda function, items: one_ahead(serial_map(function, items))
         return
     from allsky.cluster.session import ray_session
 

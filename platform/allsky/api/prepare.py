@@ -3,21 +3,32 @@
 import os
 from collections.abc import Iterable, Sequence
 from datetime import datetime
+from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
 from allsky.api.inspect import describe_store
 from allsky.api.maps import flat_map_on
-from allsky.api.progress import Progress, silently
-from allsky.channels import parse_names
-from allsky.errors import UserError, unknown
-from allsky.files import Paths, absolute, as_list
+from allsky.api.progress import Progress, log, silently
+from allsky.channels import MODIS, parse_names
+from allsky.errors import UserError, listing, unknown
+from allsky.files import Paths, absolute, as_list, require_absent
 from allsky.prepare.fill import Plan, fill_store
-from allsky.store.record import SPLITS, Split, is_store, read_record, read_sources
+from allsky.prepare.sampling import MAX_CLUSTERS, with_sampling
+from allsky.region import Region
+from allsky.store.record import (
+    SPLITS,
+    Source,
+    Split,
+    StoreRecord,
+    is_store,
+    read_record,
+    read_sources,
+)
 
 Out = str | os.PathLike[str]
 
-# Ray takes some ten seconds to start, which this many sources win back.
-_RAY_FROM_SOURCES = 200
+# Ray takes some ten seconds to start, which this many sources, or bytes of scenes, win back.
+_RAY_FROM_SOURCES, _RAY_FROM_BYTES = 200, 1 << 30
 
 
 class Options(TypedDict, total=False):
@@ -30,8 +41,16 @@ class Options(TypedDict, total=False):
     progress: Progress
 
 
+class ChipOptions(Options, total=False):
+    """What imagers' files take too. Either one gives each chip its cluster."""
+
+    chips: int | None
+    """Draw about this many, evenly across quadrants and clusters."""
+    clusters: int | None
+
+
 def prepare_abi(
-    inputs: Paths, out: Out, *, allow_missing: Iterable[str] = (), **options: Unpack[Options]
+    inputs: Paths, out: Out, *, allow_missing: Iterable[str] = (), **options: Unpack[ChipOptions]
 ) -> dict[str, Any]:
     """Chip GOES ABI L1b files."""
     from allsky.prepare.abi import plan_abi
@@ -40,6 +59,59 @@ def prepare_abi(
     scans = find_scans(inputs)
     require_channels(scans, allow_missing)
     return _prepare(plan_abi(scans), out, **options)
+
+
+def prepare_modis(
+    inputs: Paths,
+    out: Out,
+    *,
+    allow_missing: Iterable[str] = (),
+    bbox: str | Sequence[float] | None = None,
+    swath: bool = False,
+    composites: Out | None = None,
+    **options: Unpack[ChipOptions],
+) -> dict[str, Any]:
+    """Chip daily composites of MODIS granules, which are kept if `composites` names a folder."""
+    from allsky.prepare.modis import plan_modis
+    from allsky.sources.modis_files import find_granules
+
+    if swath and composites:
+        raise UserError("--swath makes no composites. Leave out one of the two options.")
+    store, folder = absolute(out), absolute(composites) if composites else None
+    if folder and folder.is_relative_to(store):
+        raise UserError("--composites takes a folder outside the store.")
+    region, allowed = Region.parse(bbox), parse_names(allow_missing, MODIS)
+    granules, (_, held) = find_granules(inputs), _existing(store)
+    plan = plan_modis(granules, region, allowed, swath=swath, composites_folder=folder, held=held)
+    return _prepare(plan, out, **options)
+
+
+def prepare_scenes(
+    inputs: Paths,
+    out: Out,
+    *,
+    reader: str | None = None,
+    channels: Iterable[str] = (),
+    bands: Out | None = None,
+    allow_missing: Iterable[str] = (),
+    **options: Unpack[ChipOptions],
+) -> dict[str, Any]:
+    """Chip what a satpy reader reads or, without one, CF NetCDF. `bands` is a YAML file."""
+    from allsky.prepare.scenes import SceneFiles, plan_scenes
+    from allsky.sources.bands import read_declarations
+
+    declarations = read_declarations(absolute(bands)) if bands else {}
+    scenes: Sequence[SceneFiles]
+    if reader is None or reader.lower() == "cf":
+        from allsky.sources.cf_scenes import find_cf_scenes
+
+        scenes = find_cf_scenes(inputs)
+    else:
+        from allsky.sources.satpy_scenes import find_satpy_scenes
+
+        scenes = find_satpy_scenes(inputs, reader)
+    names = [channels] if isinstance(channels, str) else channels
+    return _prepare(plan_scenes(scenes, declarations, names, allow_missing), out, **options)
 
 
 def prepare_chips(inputs: Paths, out: Out, **options: Unpack[Options]) -> dict[str, Any]:
@@ -84,11 +156,13 @@ def prepare_frames(
     from allsky.prepare.frames import plan_frames
     from allsky.sources.netcdf_frames import find_fields
 
-    store = absolute(out)
-    existing = read_record(store) if is_store(store) else None
-    held = read_sources(store, existing) if existing else []
-    plan = plan_frames(find_fields(inputs, variables), tile_px, existing, held)
+    plan = plan_frames(find_fields(inputs, variables), tile_px, *_existing(absolute(out)))
     return _prepare(plan, out, **options)
+
+
+def _existing(store: Path) -> tuple[StoreRecord | None, list[Source]]:
+    record = read_record(store) if is_store(store) else None
+    return record, read_sources(store, record) if record else []
 
 
 def _prepare(
@@ -97,12 +171,34 @@ def _prepare(
     split: Split | None = None,
     workers: int | None = None,
     progress: Progress = silently,
+    chips: int | None = None,
+    clusters: int | None = None,
 ) -> dict[str, Any]:
     if split not in (None, *SPLITS):
         raise unknown("split", str(split), SPLITS)
+    if not 1 <= (1 if clusters is None else clusters) <= MAX_CLUSTERS or (
+        chips is not None and chips < 1
+    ):
+        raise UserError(f"--chips must be at least 1, and --clusters from 1 to {MAX_CLUSTERS}.")
     if workers is None:
-        workers = (os.cpu_count() or 1) if len(plan.sources) >= _RAY_FROM_SOURCES else 0
+        workers = (os.cpu_count() or 1) if _is_large(plan) else 0
     store = absolute(out)
+    existing, _ = _existing(store)
+    if existing is None:
+        require_absent(store)
     with flat_map_on(workers) as flat_map:
+        if chips or clusters:
+            held = existing.sampler if existing else None
+            plan = with_sampling(plan, chips, clusters, held, flat_map, progress)
         added = fill_store(plan, store, split=split, flat_map=flat_map, on_progress=progress)
-    return describe_store(store) | {"added": added}
+    description = describe_store(store)
+    if unread := description["set_aside"]:
+        log.warning("Set aside, as they cannot be read: %s.", listing(unread))
+    return description | {"added": added}
+
+
+def _is_large(plan: Plan) -> bool:
+    files = (file for source in plan.sources for file in source.files if isinstance(file, Path))
+    return len(plan.sources) >= _RAY_FROM_SOURCES or (
+        bool(plan.scene_count) and sum(file.lstat().st_size for file in files) >= _RAY_FROM_BYTES
+    )

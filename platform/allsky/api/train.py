@@ -9,6 +9,7 @@ from typing import Any
 from allsky.api.models import model_folder
 from allsky.api.monitor import Monitor
 from allsky.api.progress import Progress, log, silently
+from allsky.channels import describe_match
 from allsky.config import flatten, override
 from allsky.errors import UserError
 from allsky.files import absolute, exclusive, home, require_absent
@@ -35,14 +36,14 @@ def train(
         if isinstance(preset, Recipe)
         else load_recipe(str(preset), changes)
     )
-    assert recipe.data.store and recipe.run.storage and recipe.run.name
-    store, folder = Path(recipe.data.store), RunFolder(Path(recipe.run.storage, recipe.run.name))
+    assert recipe.run.storage and recipe.run.name
+    folder = RunFolder(Path(recipe.run.storage, recipe.run.name))
     with exclusive(folder.path.with_name(f".{recipe.run.name}.lock"), f"the run {folder.path}"):
         if state := folder.read_state():
             state.require_same(recipe)
-            require_same_data(state, store)
+            require_same_data(state, recipe)
         else:
-            state = _begin(recipe, store, folder)
+            state = _begin(recipe, folder)
         if state.result:
             log.info("The run '%s' has already finished.", recipe.run.name)
             return state.result
@@ -54,7 +55,7 @@ def train(
         monitor = Monitor(run, state.card, folder.pictures, progress)
         try:
             if not folder.model.exists():
-                _execute(recipe, state, store, folder, monitor)
+                _execute(recipe, state, folder, monitor)
             result = _register(run, folder, monitor.resumed_from)
         except BaseException as error:
             run.end("FAILED" if isinstance(error, Exception) else "KILLED")
@@ -70,16 +71,10 @@ def _resolve(recipe: Recipe) -> Recipe:
         raise UserError(
             f"{recipe.preset} needs data. Add data.store=PATH, for a store from `allsky prepare`."
         )
-    if recipe.data.store.startswith(DEMO):
-        from allsky.demo.stores import demo_store
-
-        log.warning("No data.store was given, so this trains on SYNTHETIC demo data.")
-        store = demo_store(recipe.data.store.removeprefix(DEMO))
-    else:
-        store = absolute(recipe.data.store)
+    stores = tuple(str(_store_path(store)) for store in recipe.data.stores)
     new_name = f"{recipe.preset}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
     parent = recipe.train.init_from
-    data = recipe.data.model_copy(update={"store": str(store)})
+    data = recipe.data.model_copy(update={"store": stores if len(stores) > 1 else stores[0]})
     storage = absolute(recipe.run.storage or home() / "runs")
     run = recipe.run.model_copy(
         update={"name": recipe.run.name or new_name, "storage": str(storage)}
@@ -89,13 +84,24 @@ def _resolve(recipe: Recipe) -> Recipe:
     return recipe.model_copy(update={"data": data, "run": run})
 
 
-def _begin(recipe: Recipe, store: Path, folder: RunFolder) -> RunState:
+def _store_path(store: str) -> Path:
+    if not store.startswith(DEMO):
+        return absolute(store)
+    from allsky.demo.stores import demo_store
+
+    log.warning("No data.store was given, so this trains on SYNTHETIC demo data.")
+    return demo_store(store.removeprefix(DEMO))
+
+
+def _begin(recipe: Recipe, folder: RunFolder) -> RunState:
     require_absent(folder.path)
     parent = model_folder(recipe.train.init_from) if recipe.train.init_from else None
-    state = plan_run(recipe, store, parent)
+    state = plan_run(recipe, parent)
     card = state.card.model_copy(update={"code_version": code_version()})
     if parent:
         log.info("Starting from %s, with its architecture and scaling.", recipe.train.init_from)
+        if not card.frames and (inherited := read_card(parent).bands) != card.bands:
+            log.info(describe_match(card.bands, inherited))
     run_id = create_run(
         card.name,
         flatten(recipe.model_copy(update={"model": card.architecture})),
@@ -110,23 +116,19 @@ def _begin(recipe: Recipe, store: Path, folder: RunFolder) -> RunState:
     return state
 
 
-def _execute(
-    recipe: Recipe, state: RunState, store: Path, folder: RunFolder, report: Reporter
-) -> None:
+def _execute(recipe: Recipe, state: RunState, folder: RunFolder, report: Reporter) -> None:
     log.info("Run '%s' is kept in %s.", state.card.name, folder.path)
     if recipe.cluster.workers == 0:
         from allsky.train.world import World, local_device
 
-        make_job(recipe, state, store, folder).run(
-            World(local_device(recipe.cluster.device)), report
-        )
+        make_job(recipe, state, folder).run(World(local_device(recipe.cluster.device)), report)
         return
     from allsky.cluster.session import ray_session
 
     with ray_session():
         from allsky.cluster.trainer import run_on_ray
 
-        run_on_ray(make_job(recipe, state, store, folder), report, folder.path / "ray")
+        run_on_ray(make_job(recipe, state, folder), report, folder.path / "ray")
 
 
 def _register(run: TrackedRun, folder: RunFolder, resumed_from: int | None) -> RunResult:

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from allsky.channels import MODIS
+from allsky.channels import MODIS, bands_of
 from allsky.demo.sevir import write_archive
 from allsky.models.card import Scaling
-from allsky.prepare.fill import Block, Plan, fill_store
+from allsky.prepare.fill import Block, OnePart, Plan, fill_store
 from allsky.prepare.sevir import plan_sevir
 from allsky.recipes.assemble import make_job, plan_run
 from allsky.recipes.presets import load_recipe
@@ -26,7 +26,9 @@ _BLOCK_CHIPS = 16
 
 def noise_chips(count: int) -> Iterator[np.ndarray]:
     """Blocks of float32 (chip, channel, y, x), uniform over each band's usual range."""
-    low, span = (np.array(values, "f4")[:, None, None] for _, values in Scaling.released(MODIS))
+    low, span = (
+        np.array(values, "f4")[:, None, None] for _, values in Scaling.released(bands_of(MODIS))
+    )
     generator = np.random.default_rng(0)
     for start in range(0, count, _BLOCK_CHIPS):
         shape = (min(_BLOCK_CHIPS, count - start), len(MODIS), CHIP_PX, CHIP_PX)
@@ -34,7 +36,7 @@ def noise_chips(count: int) -> Iterator[np.ndarray]:
 
 
 @dataclass(frozen=True)
-class _Noise:
+class _Noise(OnePart):
     count: int
     id: str = "noise"
     files: tuple[Path, ...] = ()
@@ -54,9 +56,11 @@ def noise_store(folder: Path, count: int) -> Path:
 
 def bare_job(preset: str, store: Path, changes: Mapping[str, Any]) -> Job:
     """A job for the plain engine in this process, kept beside its store."""
-    recipe = load_recipe(preset, {**changes, "run.name": "bench", "cluster.workers": 0})
+    recipe = load_recipe(
+        preset, {**changes, "data.store": str(store), "run.name": "bench", "cluster.workers": 0}
+    )
     folder = RunFolder(Path(tempfile.mkdtemp(dir=store.parent)))
-    return make_job(recipe, plan_run(recipe, store, None), store, folder)
+    return make_job(recipe, plan_run(recipe, None), folder)
 
 
 def sevir_store(folder: Path, events: int = 4, shrink: int = 6, split: Split | None = None) -> Path:

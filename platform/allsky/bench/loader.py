@@ -13,7 +13,7 @@ from torchvision.transforms import v2
 
 from allsky.bench.inputs import bare_job, noise_chips, noise_store
 from allsky.bench.race import Race, Result, compare, cpu_seconds, rate
-from allsky.channels import MODIS
+from allsky.channels import MODIS, bands_of
 from allsky.cluster.session import ray_session
 from allsky.models.card import Scaling
 
@@ -32,7 +32,9 @@ def _write_tars(folder: Path, count: int) -> list[str]:
 
 
 def _webdataset_batches(tars: list[str], batch_size: int, crop: bool) -> Iterator[torch.Tensor]:
-    low, span = (torch.tensor(values)[:, None, None] for _, values in Scaling.released(MODIS))
+    low, span = (
+        torch.tensor(values)[:, None, None] for _, values in Scaling.released(bands_of(MODIS))
+    )
     resize = v2.RandomResizedCrop(128, (0.67, 1.0), interpolation=v2.InterpolationMode.BICUBIC)
 
     def transform(sample: dict) -> torch.Tensor:

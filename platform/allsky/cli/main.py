@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 import typer
 
 from allsky import __version__
-from allsky.cli import prepare
+from allsky.cli import download, law, prepare
 from allsky.cli.options import Changes, Json, Model
 from allsky.cli.output import print_fields, print_json, print_table, working
 from allsky.cli.scores import print_evaluation
@@ -22,6 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.add_typer(download.app, name="download")
 app.add_typer(prepare.app, name="prepare")
 
 
@@ -154,7 +155,7 @@ def inspect(
     description = inspect(path, plot)
     if not as_json:  # too long for a terminal
         description |= dict.fromkeys(
-            description.keys() & {"recipe", "footprints", "scaling", "frames"}
+            description.keys() & {"recipe", "footprints", "scaling", "frames", "declared_bands"}
         )
     print_fields(description, as_json)
 
@@ -188,6 +189,9 @@ def export_weights(
     from allsky.api.models import export_weights
 
     print_fields({"file": str(export_weights(model, out))}, as_json)
+
+
+app.command()(law.fit_law)
 
 
 @app.command()

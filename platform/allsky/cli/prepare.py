@@ -21,14 +21,27 @@ Workers = Annotated[
 ]
 
 
+AllowMissing = Annotated[
+    list[str] | None,
+    typer.Option(metavar="CHANNEL", help="Store this channel as missing where the files lack it."),
+]
+Chips = Annotated[
+    int | None,
+    typer.Option(min=1, help="Draw about this many, evenly across quadrants and kinds of scene."),
+]
+Clusters = Annotated[
+    int | None,
+    typer.Option(min=1, help="Sort chips into this many kinds. Default with --chips: 12."),
+]
+
+
 @app.command()
 def abi(
     inputs: Inputs,
     out: Out,
-    allow_missing: Annotated[
-        list[str] | None,
-        typer.Option(metavar="CHANNEL", help="Store this channel as missing where it has no file."),
-    ] = None,
+    allow_missing: AllowMissing = None,
+    chips: Chips = None,
+    clusters: Clusters = None,
     split: Split = None,
     workers: Workers = None,
     as_json: Json = False,
@@ -44,6 +57,93 @@ def abi(
             inputs,
             out,
             allow_missing=allow_missing or (),
+            chips=chips,
+            clusters=clusters,
+            split=split,
+            workers=workers,
+            progress=progress,
+        )
+    print_fields(result, as_json)
+
+
+@app.command()
+def modis(
+    inputs: Inputs,
+    out: Out,
+    bbox: Annotated[
+        str | None, typer.Option(metavar="WEST,SOUTH,EAST,NORTH", help="Default: the globe.")
+    ] = None,
+    swath: Annotated[bool, typer.Option("--swath", help="Cut chips without resampling.")] = False,
+    composites: Annotated[
+        str | None, typer.Option(metavar="FOLDER", help="Keep each day's composite here.")
+    ] = None,
+    allow_missing: AllowMissing = None,
+    chips: Chips = None,
+    clusters: Clusters = None,
+    split: Split = None,
+    workers: Workers = None,
+    as_json: Json = False,
+) -> None:
+    """Composite MODIS 1 km L1B granules by day, and cut chips of SatVision's 14 bands.
+
+    Example: allsky prepare modis granules/ --out modis.zarr --chips 2000000
+    """
+    from allsky.api.prepare import prepare_modis
+
+    with working("granules" if swath else "tiles") as progress:
+        result = prepare_modis(
+            inputs,
+            out,
+            allow_missing=allow_missing or (),
+            bbox=bbox,
+            swath=swath,
+            composites=composites,
+            chips=chips,
+            clusters=clusters,
+            split=split,
+            workers=workers,
+            progress=progress,
+        )
+    print_fields(result, as_json)
+
+
+@app.command()
+def scenes(
+    inputs: Inputs,
+    out: Out,
+    reader: Annotated[
+        str | None, typer.Option(help="One of satpy's readers. Default: read CF NetCDF.")
+    ] = None,
+    channels: Annotated[
+        list[str] | None,
+        typer.Option(help="The bands to take, or `all`. Default: those like SatVision's."),
+    ] = None,
+    bands: Annotated[
+        str | None, typer.Option(metavar="FILE.yaml", help="Declares wavelengths and units.")
+    ] = None,
+    allow_missing: AllowMissing = None,
+    chips: Chips = None,
+    clusters: Clusters = None,
+    split: Split = None,
+    workers: Workers = None,
+    as_json: Json = False,
+) -> None:
+    """Cut another imager's files into chips.
+
+    Example: allsky prepare scenes himawari/ --reader ahi_hsd --out ahi.zarr
+    """
+    from allsky.api.prepare import prepare_scenes
+
+    with working("scenes") as progress:
+        result = prepare_scenes(
+            inputs,
+            out,
+            reader=reader,
+            channels=channels or (),
+            bands=bands,
+            allow_missing=allow_missing or (),
+            chips=chips,
+            clusters=clusters,
             split=split,
             workers=workers,
             progress=progress,

@@ -48,8 +48,17 @@ def flat_map(
     read_ahead_bytes: int | None = None,
 ) -> Generator[Any, None, None]:
     """Run a generator function on each item in Ray tasks, and yield all their output in order."""
-    if not items:
-        return
+    stride = max(_MAX_TASKS, 16 * workers)
+    for start in range(0, len(items), stride):
+        yield from _pipeline(function, items[start : start + stride], workers, read_ahead_bytes)
+
+
+def _pipeline(
+    function: Callable[[Any], Iterator[Any]],
+    items: Sequence[Any],
+    workers: int,
+    read_ahead_bytes: int | None,
+) -> Iterator[Any]:
     context = DataContext.get_current().copy()
     context.execution_options.preserve_order = True
     if read_ahead_bytes:

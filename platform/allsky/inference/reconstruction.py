@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from allsky.channels import DAY_ZENITH_DEGREES, channel, locate
+from allsky.channels import DAY_ZENITH_DEGREES, Channel, locate
 from allsky.errors import UserError
 from allsky.inference.baselines import interpolate
 from allsky.inference.evaluation import Evaluation, require_samples, usual_notes
@@ -23,7 +23,7 @@ from allsky.objectives.masked_image import draw_masks, pixel_mask
 from allsky.schedule import Batch, mix, select
 from allsky.store import splits
 from allsky.store.arrays import StoreReader
-from allsky.store.feeds import ChipFeed
+from allsky.store.feeds import StoredChips, scoring_order
 from allsky.store.layout import CHIP_COORDINATES
 from allsky.store.record import Split, read_finished_record
 from allsky.train.world import local_device
@@ -50,14 +50,14 @@ def evaluate_reconstruction(
     model = load_model(folder).to(local_device())
     assert isinstance(model, SatVision)
     card, record = model.card, read_finished_record(store)
-    places = locate(card.channels, record.channels, f"The store {store}")
-    feed = ChipFeed(StoreReader(store), record.counts, places)
+    places = locate(card.bands, record.bands, f"The store {store}")
+    feed = StoredChips(StoreReader(store), record.counts, places)
     total = min(record.counts[split], max_samples or record.counts[split])
 
     sums = {"model": GroupSums(), "interpolation": GroupSums()}
     scored = left_out = 0
     undated = False
-    for rows in feed.fixed(split, total):
+    for rows in scoring_order(record.counts[split], total):
         batch = feed.read(split, rows, tuple(CHIP_COORDINATES))
         seen = splits.overlaps(batch, card.footprints if split == "test" else ())
         undated |= bool(np.isnat(batch["time"]).any())
@@ -69,7 +69,7 @@ def evaluate_reconstruction(
         on_progress(scored + left_out, total)
     require_samples(scored, card, store)
 
-    formulas = partial(_scores, channels=[record.channels[place] for place in places])
+    formulas = partial(_scores, bands=[record.bands[place] for place in places])
     return Evaluation(
         model=card.name,
         split=split,
@@ -101,7 +101,7 @@ def _statistics(model: SatVision, batch: Batch) -> dict[str, np.ndarray]:
     device = model.scale.device
     low, span = (
         torch.tensor(values, device=device)[:, None, None]
-        for _, values in Scaling.released(model.card.channels)
+        for _, values in Scaling.released(model.card.bands)
     )
     chips = decode(batch["chips"], device)
     mask = torch.tensor(draw_masks(batch["key"], MASK_RATIO), device=device)
@@ -136,11 +136,12 @@ def _sums(output: Tensor, truth: Tensor, hidden: Tensor) -> Tensor:
     return torch.stack(pairs, dim=2)
 
 
-def _scores(totals: np.ndarray, channels: list[str]) -> dict[str, np.ndarray]:
+def _scores(totals: np.ndarray, bands: list[Channel]) -> dict[str, np.ndarray]:
     """Over all bands, then band by band. Reflected light is scored for day and night apart."""
     parts = {"": totals.sum((1, 2)), "_day": totals[:, 0].sum(1), "_night": totals[:, 1].sum(1)}
-    for place, name in enumerate(channels):
-        if channel(name).reflective:
+    for place, band in enumerate(bands):
+        name = band.name
+        if band.reflective:
             parts |= {f"_{name}{suffix}": totals[:, n, place] for n, suffix in enumerate(_LIGHTS)}
         else:
             parts[f"_{name}"] = totals[:, :, place].sum(1)

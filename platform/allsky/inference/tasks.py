@@ -9,9 +9,9 @@ import numpy as np
 from allsky.errors import UserError, listing
 from allsky.inference.evaluation import Evaluation, require_samples, usual_notes
 from allsky.inference.task_scorer import SPREAD_SAMPLES, TaskScorer, involves_reflected_light
+from allsky.maps import FlatMap
 from allsky.metrics.fields import FSS_WINDOW_PX
 from allsky.metrics.intervals import GroupSums, Score
-from allsky.prepare.fill import FlatMap
 from allsky.tasks import Task
 
 _STRETCH_SAMPLES = 2048

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from allsky import __version__
-from allsky.channels import channel
+from allsky.channels import Channel, bands_of
 from allsky.config import Settings, parse_versioned
 from allsky.errors import UserError, unknown
 from allsky.models.sizes import Architecture
@@ -30,21 +30,21 @@ class Scaling(Settings):
     scale: tuple[float, ...]
 
     @classmethod
-    def released(cls, channels: Sequence[str]) -> Self:
+    def released(cls, bands: Sequence[Channel]) -> Self:
         """The scaling of NASA's weights, which is also the unit of every loss and score."""
-        rows = [channel(name) for name in channels]
         return cls(
-            offset=tuple(row.low for row in rows), scale=tuple(row.high - row.low for row in rows)
+            offset=tuple(band.low for band in bands),
+            scale=tuple(band.high - band.low for band in bands),
         )
 
     @classmethod
-    def fit(cls, channels: Sequence[str], values: np.ndarray, method: ScalingMethod) -> Self:
+    def fit(cls, bands: Sequence[Channel], values: np.ndarray, method: ScalingMethod) -> Self:
         """Fit to training `values`, shaped (channel, …), with NaN for missing pixels."""
-        released = cls.released(channels)
+        released = cls.released(bands)
         offsets, scales = list(released.offset), list(released.scale)
-        for place, name in enumerate(channels):
+        for place, row in enumerate(bands):
             band = values[place][np.isfinite(values[place])].astype(np.float64)
-            if not band.size or (method == "min-max" and channel(name).reflective):
+            if not band.size or (method == "min-max" and row.reflective):
                 continue
             standard = method == "standard"
             offset, spread = (band.mean(), band.std()) if standard else (band.min(), np.ptp(band))
@@ -75,10 +75,12 @@ class FramesCard(Settings):
 class ModelCard(Settings):
     """Saved as JSON beside `model.safetensors`."""
 
-    format_version: int = 1
+    format_version: int = 2
     name: str
     architecture: Architecture
     channels: tuple[str, ...]
+    declared_bands: tuple[Channel, ...] = ()
+    """The rows of those chip channels that are not built in."""
     units: tuple[str, ...]
     scaling: Scaling
     frames: FramesCard | None = None
@@ -94,6 +96,10 @@ class ModelCard(Settings):
     step: int | None = None
     val_loss: float | None = None
     code_version: str = __version__
+
+    @property
+    def bands(self) -> tuple[Channel, ...]:
+        return bands_of(self.channels, self.declared_bands)
 
 
 def read_card(folder: Path) -> ModelCard:

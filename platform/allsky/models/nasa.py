@@ -11,7 +11,7 @@ import torch
 from pydantic import ValidationError
 from torch import Tensor
 
-from allsky.channels import MODIS, channel, locate
+from allsky.channels import MODIS, bands_of, channel, locate
 from allsky.config import describe
 from allsky.errors import UserError
 from allsky.models.card import ModelCard, Scaling
@@ -42,7 +42,7 @@ def read_checkpoint(file: Path, name: str) -> tuple[ModelCard, dict[str, Tensor]
         architecture=_infer_size(theirs, file),
         channels=MODIS,
         units=tuple(channel(band).unit for band in MODIS),
-        scaling=Scaling.released(MODIS),
+        scaling=Scaling.released(bands_of(MODIS)),
         origin=f"imported from {file.name}",
         split_unverified=True,
     )
@@ -57,7 +57,9 @@ def read_checkpoint(file: Path, name: str) -> tuple[ModelCard, dict[str, Tensor]
 
 def write_checkpoint(model: SatVision, file: Path) -> None:
     """Save a model so that NASA's code, with NASA's scaling, computes the same from it."""
-    places = locate(MODIS, model.card.channels, "NASA's layout needs all 14 bands, and the model")
+    places = locate(
+        bands_of(MODIS), model.card.bands, "NASA's layout needs all 14 bands, and the model"
+    )
     theirs = _to_their_layout(_under_released_scaling(model, list(places)))
     for name, module in model.named_modules():
         if isinstance(module, PositionBias):
@@ -72,7 +74,7 @@ def write_checkpoint(model: SatVision, file: Path) -> None:
 def _under_released_scaling(model: SatVision, places: list[int]) -> dict[str, Tensor]:
     """The weights, with the change of scaling and band order folded into the outermost layers."""
     weights = model.state_dict()
-    released = Scaling.released(model.card.channels)
+    released = Scaling.released(model.card.bands)
     # ours = gain · theirs + shift, for each channel
     gain = torch.tensor(released.scale) / model.scale.flatten()
     shift = (torch.tensor(released.offset) - model.offset.flatten()) / model.scale.flatten()

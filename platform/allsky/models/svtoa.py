@@ -7,6 +7,7 @@ place within its token is its slot.
 import torch
 from torch import Tensor, nn
 
+from allsky.channels import match
 from allsky.errors import UserError
 from allsky.models.card import ModelCard
 from allsky.models.sizes import SwinSize
@@ -65,6 +66,24 @@ class SatVision(nn.Module):
         for name, values in card.scaling:
             per_channel = torch.tensor(values, device="cpu").view(-1, 1, 1)
             self.register_buffer(name, per_channel, persistent=False)
+
+    @torch.no_grad()
+    def inherit(self, parent: "SatVision") -> None:
+        """Take a parent's weights. A band that it lacks starts with no effect on the features."""
+        places = match(self.card.bands, parent.card.bands)
+        own = [number for number, place in enumerate(places) if place is not None]
+        theirs = [place for place in places if place is not None]
+        self.encoder.patch_embed.proj.weight.zero_()
+        for (name, weights), inherited in zip(
+            self.named_parameters(), parent.parameters(), strict=True
+        ):
+            if name.startswith("head."):
+                to, source = (w.unflatten(2, (-1, CELL_PX**2)) for w in (weights, inherited))
+                to[:, :, own] = source[:, :, theirs]
+            elif name == "encoder.patch_embed.proj.weight":
+                weights[:, own] = inherited[:, theirs]
+            else:
+                weights.copy_(inherited)
 
     def forward(self, x: Tensor) -> Tensor:
         """The same as `embed`."""

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from allsky.channels import nearest
 from allsky.models.card import ModelCard, Scaling
 from allsky.models.sizes import SwinSize
 from allsky.models.svtoa import CELL_PX, CELLS, SIDE, SLOTS, SatVision, pick_cells
@@ -17,7 +18,7 @@ from allsky.pictures import Picture, Strip
 from allsky.schedule import Batch, uniform
 
 _PICTURED_CHIPS = 2
-_PICTURED_CHANNELS = ("abi_c03", "modis_2", "abi_c14", "modis_31")
+_PICTURED_WAVELENGTHS_UM = (0.86, 11.0)
 
 
 def draw_masks(keys: np.ndarray, ratio: float) -> np.ndarray:
@@ -61,7 +62,7 @@ class MaskedImage(Objective):
     def __init__(self, settings: MaskedImageSettings, card: ModelCard) -> None:
         assert isinstance(card.architecture, SwinSize)
         self.settings, self.card, self.size = settings, card, card.architecture
-        ranges = np.array(Scaling.released(card.channels).scale, np.float32)
+        ranges = np.array(Scaling.released(card.bands).scale, np.float32)
         self._channel_weights = 1 / ranges[:, None, None]
 
     def example(self, batch: Batch, device: torch.device, *, training: bool) -> MaskedChips:
@@ -114,7 +115,7 @@ class MaskedImage(Objective):
             "visible pixels pasted back": torch.where(hidden, output, chips),
         }
         channels = self.card.channels
-        places = [place for place, name in enumerate(channels) if name in _PICTURED_CHANNELS]
+        places = [nearest(self.card.bands, um) for um in _PICTURED_WAVELENGTHS_UM]
         strips = [
             Strip(
                 channels[place],
@@ -122,6 +123,6 @@ class MaskedImage(Objective):
                 {caption: image[chip, place].cpu().numpy() for caption, image in images.items()},
             )
             for chip in range(len(chips))
-            for place in places or [0]
+            for place in [place for place in places if place is not None] or [0]
         ]
         return Picture("reconstructions", strips)

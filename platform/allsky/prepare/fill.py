@@ -1,17 +1,24 @@
 """Filling a store from sources, whatever they are and wherever they are read."""
 
+import math
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
-from allsky.errors import UserError, listing
+from allsky.errors import UnreadableFile, UserError, listing
+from allsky.maps import FlatMap, serial_map
 from allsky.store import splits
 from allsky.store.record import SPLITS, Source, Split, SplitRule, StoreRecord
 from allsky.store.writer import StoreWriter, writing
+
+MAX_SET_ASIDE_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -23,19 +30,45 @@ class Block:
     repaired: dict[str, int] = field(default_factory=dict)
     missing_channels: tuple[str, ...] = ()
     synthetic: bool = False
+    set_aside: tuple[UnreadableFile, ...] = ()
+    raster: Any = None
+    """What a plan's `watch` needs beside the samples."""
 
     def __len__(self) -> int:
         return len(next(iter(self.samples.values()), ()))
 
+    def where(self, kept: np.ndarray, reason: str) -> "Block":
+        """The samples that are `kept`, with the others counted under `reason`."""
+        if kept.all():
+            return self
+        chosen = {name: values[kept] for name, values in self.samples.items()}
+        return replace(self, samples=chosen, skipped=self.skipped | {reason: int(np.sum(~kept))})
+
+
+Part = Callable[[], Iterator[Block]]
+"""A piece of a source that is read by one task. It is small, and can be sent to that task."""
+
 
 class SampleSource(Protocol):
-    """A scan, an event or a file. It is small, and can be sent to another process to be read."""
+    """A scan, a day, an event or a file: what a store holds either whole or not at all."""
 
     @property
     def id(self) -> str: ...
     @property
     def files(self) -> Sequence[Path | str]: ...
+    @property
+    def parts(self) -> Sequence[Part]: ...
+
+
+class OnePart(ABC):
+    """For a source that one task reads."""
+
+    @abstractmethod
     def blocks(self) -> Iterator[Block]: ...
+
+    @property
+    def parts(self) -> Sequence[Part]:
+        return [self.blocks]
 
 
 @dataclass(frozen=True)
@@ -45,24 +78,14 @@ class Plan:
     sources: Sequence[SampleSource]
     empty: StoreRecord
     """Its split rule becomes the store's, unless that already has one."""
-
-
-FlatMap = Callable[[Callable[[Any], Iterator[Any]], Sequence[Any]], Iterator[Any]]
-"""Applies a generator function to items, here or on a cluster, and yields its output in order."""
-
-
-def serial_map(function: Callable[[Any], Iterator[Any]], items: Sequence[Any]) -> Iterator[Any]:
-    """The `FlatMap` that works in this process."""
-    for item in items:
-        yield from function(item)
-
-
-def keep(samples: dict[str, np.ndarray], kept: np.ndarray, reason: str, **rest: Any) -> Block:
-    """The block of the samples that are `kept`, which counts the others under `reason`."""
-    if kept.all():
-        return Block(samples, **rest)
-    chosen = {name: values[kept] for name, values in samples.items()}
-    return Block(chosen, {reason: int(np.sum(~kept))}, **rest)
+    scene_count: int = 0
+    """How many scans or granules there are. If given, a few unreadable ones are set aside."""
+    select: Callable[[Block], Block] | None = None
+    """Applied to each block where it is read."""
+    watch: Callable[[Any, Iterator[Block]], Iterator[Block]] | None = None
+    """Passes on the blocks of a source, where the store is written."""
+    commit_each: bool = False
+    """For sources that are too costly to read again after a crash."""
 
 
 def fill_store(
@@ -79,20 +102,61 @@ def fill_store(
         length_before = store.length
         assignment = split or _rule(store, plan.empty)
         pending = _not_yet_held(store, plan.sources, assignment)
-        on_progress(0, len(pending))
-        blocks = flat_map(_blocks_then_none, pending)
-        for done, source in enumerate(pending, start=1):
-            _write_source(store, source, iter(blocks.__next__, None), assignment)
-            on_progress(done, len(pending))
+        parts = [part for source in pending for part in source.parts]
+        outputs = flat_map(partial(_blocks_then_none, plan.select), parts)
+        parts_done = count(1)
+
+        def blocks_of(source: SampleSource) -> Iterator[Block]:
+            for _ in source.parts:
+                yield from iter(outputs.__next__, None)
+                on_progress(next(parts_done), len(parts))
+
+        on_progress(0, len(parts))
+        retried = {source.id for source in pending}
+        unread = {name for s in store.sources if s.id not in retried for name in s.set_aside}
+        for source in pending:
+            blocks = _within_tolerance(blocks_of(source), unread, plan.scene_count)
+            _write_source(
+                store, source, plan.watch(source, blocks) if plan.watch else blocks, assignment
+            )
+            if plan.commit_each:
+                store.commit(complete=False)
         if not store.length:
             reasons = listing(f"{why}: {n}" for why, n in store.tally("skipped").items())
             raise UserError(f"The input holds no usable sample ({reasons or 'it is too small'}).")
         return store.length - length_before
 
 
-def _blocks_then_none(source: SampleSource) -> Iterator[Block | None]:
-    yield from source.blocks()
+def read_part(part: Part) -> Iterator[Block]:
+    """A part's blocks, as far as its files can be read."""
+    try:
+        yield from part()
+    except UnreadableFile as error:
+        yield Block(set_aside=(error,))
+
+
+def _blocks_then_none(
+    select: Callable[[Block], Block] | None, part: Part
+) -> Iterator[Block | None]:
+    for block in read_part(part):
+        yield select(block) if select and len(block) else block
     yield None
+
+
+def _within_tolerance(blocks: Iterator[Block], unread: set[str], scenes: int) -> Iterator[Block]:
+    """Stop at the file that is one unreadable too many."""
+    tolerated = min(math.ceil(MAX_SET_ASIDE_SHARE * scenes), max(0, scenes - 1) // 2)
+    for block in blocks:
+        for error in block.set_aside:
+            if not tolerated:
+                raise error
+            unread.add(error.file.name)
+            if len(unread) > tolerated:
+                raise UserError(
+                    f"Stopped, as over {MAX_SET_ASIDE_SHARE:.0%} of the {scenes} scenes are "
+                    f"unreadable: {listing(sorted(unread))}. {error}"
+                )
+        yield block
 
 
 def _rule(store: StoreWriter, proposed: StoreRecord) -> SplitRule:
@@ -128,16 +192,24 @@ def _write_source(
 ) -> None:
     skipped: Counter[str] = Counter()
     repaired: Counter[str] = Counter()
-    last, footprints = Block(), []
-    for last in blocks:
-        skipped.update(last.skipped)
-        repaired.update(last.repaired)
-        if not len(last):
+    set_aside: dict[str, str] = {}
+    missing_channels: dict[str, None] = {}
+    footprints, synthetic = [], False
+    for block in blocks:
+        if assignment == "ground" and len(block):
+            on_a_grid = block.samples["grid"] != splits.NO_GRID
+            block = block.where(on_a_grid, "on the ground of two splits, or unplaced")
+        skipped.update(block.skipped)
+        repaired.update(block.repaired)
+        set_aside |= {error.file.name: error.reason for error in block.set_aside}
+        missing_channels |= dict.fromkeys(block.missing_channels)
+        synthetic |= block.synthetic
+        if not len(block):
             continue
-        chosen = _assign(store, source, last, assignment)
-        store.append(last.samples, chosen)
-        if "time" in last.samples and (seen := chosen != splits.TEST).any():
-            places = {name: v[seen] for name, v in last.samples.items() if v.ndim == 1}
+        chosen = _assign(store, source, block, assignment)
+        store.append(block.samples, chosen)
+        if "time" in block.samples and (seen := chosen != splits.TEST).any():
+            places = {name: v[seen] for name, v in block.samples.items() if v.ndim == 1}
             spared_grid = int(places["grid"][0]) if assignment == "ground" else None
             footprints.append(splits.footprint(places, spared_grid))
     store.end_source(
@@ -145,8 +217,9 @@ def _write_source(
             id=source.id,
             files=tuple(Path(file).name for file in source.files),
             split=assignment,
-            missing_channels=last.missing_channels,
-            synthetic=last.synthetic,
+            missing_channels=tuple(missing_channels),
+            synthetic=synthetic,
+            set_aside=set_aside,
             footprints=splits.merge(footprints),
             skipped=+skipped,
             repaired=+repaired,
@@ -172,7 +245,7 @@ def _assign(
             if record.kind == "chips":
                 if record.grid not in (None, grid := int(samples["grid"][0])):
                     raise UserError(
-                        f"{source.id} is from another satellite position than the rest of "
+                        f"{source.id} is on another grid or satellite position than the rest of "
                         f"{store.path}, so splits by block would share ground. Use a store for "
                         f"each, start one with {splits.MIN_DAYS} days or more, or name a --split."
                     )

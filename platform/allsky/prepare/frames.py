@@ -11,7 +11,7 @@ import numpy as np
 from pyorbital.astronomy import sun_zenith_angle
 
 from allsky.errors import UserError, listing
-from allsky.prepare.fill import Block, Plan, keep
+from allsky.prepare.fill import Block, OnePart, Plan
 from allsky.sources.netcdf_frames import Field, Grid, locate, read_rows
 from allsky.store import splits
 from allsky.store.layout import EVENT_COORDINATES, TIME_DTYPE, minutes_of
@@ -29,7 +29,7 @@ Frame = dict[str, tuple[Field, int]]
 
 
 @dataclass(frozen=True)
-class Stretch:
+class Stretch(OnePart):
     """Consecutive frames on one grid, as a source of events."""
 
     id: str
@@ -110,7 +110,7 @@ class Stretch:
             coverage = 1 - is_missing(values, self.record.encodings[name]).mean(axis=(2, 3))
             samples[minutes_of(name)] = np.where(coverage > 0, minutes, np.nan)
             kept |= coverage.max(axis=1) >= MIN_COVERAGE
-        return keep(samples, kept, f"under {MIN_COVERAGE:.0%} coverage", synthetic=synthetic)
+        return Block(samples, synthetic=synthetic).where(kept, f"under {MIN_COVERAGE:.0%} coverage")
 
 
 def _require_lossless(

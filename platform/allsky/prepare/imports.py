@@ -8,14 +8,14 @@ from pathlib import Path
 
 from allsky.channels import MODIS
 from allsky.prepare.chips import usable
-from allsky.prepare.fill import Block, Plan
+from allsky.prepare.fill import Block, OnePart, Plan
 from allsky.sources.chip_files import read_chips
 from allsky.store.packing import pack
 from allsky.store.record import StoreRecord
 
 
 @dataclass(frozen=True)
-class ImportedChips:
+class ImportedChips(OnePart):
     """An array or a tar as a source of chips. These carry no time or place."""
 
     file: Path

@@ -11,7 +11,7 @@ import numpy as np
 from pyorbital.astronomy import sun_zenith_angle
 
 from allsky.errors import UserError, listing
-from allsky.prepare.fill import Block, Plan
+from allsky.prepare.fill import Block, OnePart, Plan
 from allsky.sources import sevir
 from allsky.sources.sevir import CADENCE_MINUTES, FRAMES, SENSORS, Archive, FileIndex
 from allsky.store import splits
@@ -47,7 +47,7 @@ class _Images:
 
 
 @dataclass(frozen=True)
-class SevirEvent:
+class SevirEvent(OnePart):
     """One id of the catalogue as a source."""
 
     id: str
@@ -100,7 +100,7 @@ class SevirEvent:
 
 
 @dataclass(frozen=True)
-class _LeftOut:
+class _LeftOut(OnePart):
     """The catalogue as a source of nothing but its count of unusable events."""
 
     files: list[str]

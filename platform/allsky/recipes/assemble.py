@@ -4,14 +4,20 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from allsky.errors import UserError
+from allsky.errors import UserError, listing
 from allsky.models.card import ModelCard, read_card
 from allsky.models.sizes import SwinSize
 from allsky.recipes import chips, events
 from allsky.recipes.recipe import Recipe
 from allsky.recipes.state import RunFolder, RunState
 from allsky.store import splits
-from allsky.store.record import read_finished_record, read_record, read_sources, require_kind
+from allsky.store.record import (
+    Stores,
+    read_finished_record,
+    read_record,
+    read_sources,
+    require_kind,
+)
 
 if TYPE_CHECKING:
     from allsky.train.job import Job
@@ -22,34 +28,50 @@ def _family(recipe: Recipe) -> ModuleType:
     return chips if isinstance(recipe.model, SwinSize) else events
 
 
-def plan_run(recipe: Recipe, store: Path, parent_folder: Path | None) -> RunState:
+def _stores(recipe: Recipe) -> Stores:
+    return {Path(path): read_record(Path(path)) for path in recipe.data.stores}
+
+
+def plan_run(recipe: Recipe, parent_folder: Path | None) -> RunState:
     """Decide all that a new run keeps to from then on."""
-    record = read_finished_record(store)
-    require_kind(record, _family(recipe).STORE_KIND, store)
+    stores = {Path(path): read_finished_record(Path(path)) for path in recipe.data.stores}
+    for path, record in stores.items():
+        require_kind(record, _family(recipe).STORE_KIND, path)
+    records = list(stores.values())
+    if len({record.fingerprint for record in records}) < len(recipe.data.stores):
+        raise UserError("data.store names the same data twice. Name each store once.")
     for split in ("train", "val"):
-        if not record.counts[split]:
+        if not any(record.counts[split] for record in records):
+            path, record = next(iter(stores.items()))
             raise UserError(
-                f"{store} has no '{split}' samples ({record.counts}). Add some with "
-                f"`allsky prepare … --out {store} --split {split}`, or prepare more data."
+                f"{path} has no '{split}' samples ({record.counts}). Add some with "
+                f"`allsky prepare … --out {path} --split {split}`, or prepare more data."
             )
     parent = read_card(parent_folder) if parent_folder else None
     inheriting = _with_architecture_of(parent, recipe) if parent else recipe
 
-    sources = read_sources(store, record)
+    sources = [source for store in stores.items() for source in read_sources(*store)]
     footprints = [box for source in sources for box in source.footprints]
     undated = any(not s.footprints and s.counts["train"] + s.counts["val"] for s in sources)
     card = ModelCard(
         name=recipe.run.name,
         architecture=inheriting.model,
         origin=f"trained from {parent.name}, {parent.origin}" if parent else "trained from scratch",
-        synthetic=record.synthetic or bool(parent and parent.synthetic),
+        synthetic=any(record.synthetic for record in records) or bool(parent and parent.synthetic),
         split_unverified=undated or bool(parent and parent.split_unverified),
         footprints=splits.merge([*footprints, *(parent.footprints if parent else ())]),
-        data_fingerprint=record.fingerprint,
+        data_fingerprint="+".join(record.fingerprint for record in records),
         recipe=recipe.model_dump(mode="json"),
-        **_family(recipe).card_fields(inheriting, store, record, parent),
+        **_family(recipe).card_fields(inheriting, stores, parent),
     )
-    return RunState(recipe=recipe, card=card, counts=record.counts, parent_folder=parent_folder)
+    available = _family(recipe).feed(recipe, card, stores).available_samples
+    if (recipe.data.samples or 0) > available:
+        raise UserError(
+            f"data.samples is {recipe.data.samples:,}, and there are only {available:,} training "
+            "samples. Lower it, or prepare more data."
+        )
+    counts = [record.counts for record in records]
+    return RunState(recipe=recipe, card=card, counts=counts, parent_folder=parent_folder)
 
 
 def _with_architecture_of(parent: ModelCard, recipe: Recipe) -> Recipe:
@@ -62,28 +84,33 @@ def _with_architecture_of(parent: ModelCard, recipe: Recipe) -> Recipe:
     return recipe.model_copy(update={"model": parent.architecture.model_copy(update=own)})
 
 
-def require_same_data(state: RunState, store: Path) -> None:
-    """Refuse a store that is not the run's own, or an extension of it."""
-    record = read_record(store)
-    if state.card.data_fingerprint not in {s.fingerprint for s in read_sources(store, record)}:
+def require_same_data(state: RunState, recipe: Recipe) -> None:
+    """Refuse stores that are not the run's own, or extensions of them."""
+    began_on = str(state.card.data_fingerprint).split("+")
+    held = [{s.fingerprint for s in read_sources(*store)} for store in _stores(recipe).items()]
+    if len(held) != len(began_on) or not all(map(set.__contains__, held, began_on)):
         raise UserError(
-            f"The run '{state.card.name}' began on other data than {store} holds (data.store was "
-            f"{state.recipe.data.store}, with fingerprint {state.card.data_fingerprint}). "
-            "Give it that store, or choose a new run.name."
+            f"The run '{state.card.name}' began on other data than "
+            f"{listing(recipe.data.stores)} holds "
+            f"(data.store was {state.recipe.data.store}, with fingerprint "
+            f"{state.card.data_fingerprint}). Give it that store, or choose a new run.name."
         )
 
 
-def make_job(recipe: Recipe, state: RunState, store: Path, folder: RunFolder) -> "Job":
+def make_job(recipe: Recipe, state: RunState, folder: RunFolder) -> "Job":
     """The job that carries a run on from wherever it stands."""
     # PyTorch takes seconds to import, which a mistake found above should not wait for.
     from allsky.train.checkpoints import Checkpoints
     from allsky.train.job import Job
 
-    record = read_record(store).model_copy(update={"counts": state.counts})
-    feed = _family(recipe).feed(recipe, state.card, store, record)
+    stores = {
+        path: record.model_copy(update={"counts": counts})
+        for (path, record), counts in zip(_stores(recipe).items(), state.counts, strict=True)
+    }
+    feed = _family(recipe).feed(recipe, state.card, stores)
     return Job(
         card=state.card,
-        objective=_family(recipe).objective(recipe, state.card, record),
+        objective=_family(recipe).objective(recipe, state.card, stores),
         feed=feed,
         steps=recipe.train.total_steps(feed.training_samples),
         train=recipe.train,

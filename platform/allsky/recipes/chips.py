@@ -1,19 +1,19 @@
 """The part of assembling a run that is particular to chips."""
 
-from pathlib import Path
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from allsky.channels import channel, locate
+from allsky.channels import CHANNELS, Channel, bands_of, locate, match
 from allsky.errors import UserError, listing
 from allsky.models.card import ModelCard, Scaling
 from allsky.objectives.settings import MaskedImageSettings
 from allsky.recipes.recipe import Recipe
 from allsky.store.arrays import StoreReader
-from allsky.store.feeds import ChipFeed
+from allsky.store.feeds import ChipFeed, StoredChips, scoring_order
 from allsky.store.packing import unpack
-from allsky.store.record import StoreRecord
+from allsky.store.record import Stores
 
 if TYPE_CHECKING:
     from allsky.objectives.base import Objective
@@ -23,44 +23,75 @@ _SCALING_CHIPS = 256
 _SCALING_STRIDE_PX = 4
 
 
-def card_fields(
-    recipe: Recipe, store: Path, record: StoreRecord, parent: ModelCard | None
-) -> dict[str, Any]:
-    """The channels and their scaling."""
-    wanted = recipe.data.channels or (parent.channels if parent else record.channels)
-    places = locate(wanted, record.channels, f"The store {store}")
-    channels = tuple(record.channels[place] for place in places)
-    if parent is None:
-        chips = ChipFeed(StoreReader(store), record.counts, places)
-        scaling = Scaling.fit(channels, _training_sample(chips), recipe.data.scaling)
-    elif places == locate(parent.channels, record.channels, f"The store {store}"):
-        scaling = parent.scaling
+def card_fields(recipe: Recipe, stores: Stores, parent: ModelCard | None) -> dict[str, Any]:
+    """The bands, named as the first store names them, and their scaling."""
+    store, record = next(iter(stores.items()))
+    if recipe.data.channels:
+        declared = (*(parent.declared_bands if parent else ()), *record.declared_bands)
+        for name in set(recipe.data.channels) - {*CHANNELS, *(band.name for band in declared)}:
+            raise UserError(
+                f"The store {store} lacks {name}; it has {listing(record.channels, 14)}."
+            )
+        wanted = bands_of(recipe.data.channels, declared)
+    elif parent and None not in match(parent.bands, record.bands):
+        wanted = parent.bands
     else:
+        wanted = record.bands
+    bands = [record.bands[place] for place in locate(wanted, record.bands, f"The store {store}")]
+    sample = _training_sample(_feed(recipe, bands, stores))
+    scaling = Scaling.fit(bands, sample, recipe.data.scaling)
+    return {
+        "channels": [band.name for band in bands],
+        "declared_bands": [band for band in bands if band in record.declared_bands],
+        "units": [band.unit for band in bands],
+        "scaling": _inherited(scaling, bands, parent) if parent else scaling,
+    }
+
+
+def _inherited(fitted: Scaling, bands: Sequence[Channel], parent: ModelCard) -> Scaling:
+    """The parent's scaling for each band that it has a like of."""
+    places = match(bands, parent.bands)
+    if set(places) == {None}:
         raise UserError(
-            f"data.channels differs from the bands of {recipe.train.init_from}, which are "
-            f"{listing(parent.channels, most=14)}. Leave data.channels out."
+            f"No band of {parent.name} ({listing(parent.channels, 14)}) is near the wavelength of "
+            f"any of {listing((band.name for band in bands), 14)}. Leave train.init_from out."
         )
-    return {"channels": channels, "units": [channel(n).unit for n in channels], "scaling": scaling}
+    return Scaling(
+        **{
+            field: [
+                own if place is None else getattr(parent.scaling, field)[place]
+                for own, place in zip(values, places, strict=True)
+            ]
+            for field, values in fitted
+        }
+    )
 
 
 def _training_sample(chips: ChipFeed) -> np.ndarray:
-    """(channel, chip, y, x): pixels spread over the training split."""
+    """(channel, chip, y, x): pixels spread over the training samples."""
     step = _SCALING_STRIDE_PX
     blocks = [
         unpack(chips.read("train", rows)["chips"][:, :, ::step, ::step])
-        for rows in chips.fixed("train", _SCALING_CHIPS)
+        for rows in scoring_order(min(chips.training_samples, chips.size("train")), _SCALING_CHIPS)
     ]
     return np.concatenate(blocks).swapaxes(0, 1)
 
 
-def feed(recipe: Recipe, card: ModelCard, store: Path, record: StoreRecord) -> ChipFeed:
-    places = locate(card.channels, record.channels, f"The store {store}")
-    return ChipFeed(
-        StoreReader(store), record.counts, places, recipe.train.seed, recipe.train.batch_size
+def feed(recipe: Recipe, card: ModelCard, stores: Stores) -> ChipFeed:
+    return _feed(recipe, card.bands, stores)
+
+
+def _feed(recipe: Recipe, bands: Sequence[Channel], stores: Stores) -> ChipFeed:
+    stored = tuple(
+        StoredChips(
+            StoreReader(path), record.counts, locate(bands, record.bands, f"The store {path}")
+        )
+        for path, record in stores.items()
     )
+    return ChipFeed(stored, recipe.train.seed, recipe.train.batch_size, recipe.data.samples)
 
 
-def objective(recipe: Recipe, card: ModelCard, record: StoreRecord) -> "Objective":
+def objective(recipe: Recipe, card: ModelCard, stores: Stores) -> "Objective":
     from allsky.objectives.masked_image import MaskedImage
 
     assert isinstance(recipe.objective, MaskedImageSettings)

@@ -14,7 +14,7 @@ from allsky.schedule import fixed_rows
 from allsky.store.arrays import StoreReader
 from allsky.store.event_feed import EventFeed
 from allsky.store.packing import unpack
-from allsky.store.record import Split, StoreRecord
+from allsky.store.record import Split, StoreRecord, Stores
 from allsky.store.windows import Windows
 from allsky.tasks import ANY_CHANNEL, TASKS, Task
 
@@ -30,10 +30,15 @@ _PROMPTS: dict[str, Literal["shared", "own", "none"]] = {
 }
 
 
-def card_fields(
-    recipe: Recipe, store: Path, record: StoreRecord, parent: ModelCard | None
-) -> dict[str, Any]:
+def _only(stores: Stores) -> tuple[Path, StoreRecord]:
+    if len(stores) > 1:
+        raise UserError("A model of frames trains on one store. Prepare all the events into one.")
+    return next(iter(stores.items()))
+
+
+def card_fields(recipe: Recipe, stores: Stores, parent: ModelCard | None) -> dict[str, Any]:
     """The tasks, each checked against the store and the model, and their channels' scaling."""
+    store, record = _only(stores)
     settings, reader = recipe.objective, StoreReader(store)
     assert isinstance(settings, FrameSettings)
     tasks = [_on_store(task, recipe, record) for task in settings.tasks]
@@ -131,9 +136,9 @@ def _fit(name: str, reader: StoreReader, record: StoreRecord) -> tuple[float, fl
     return float(np.nanmean(values)), deviation
 
 
-def feed(recipe: Recipe, card: ModelCard, store: Path, record: StoreRecord) -> EventFeed:
+def feed(recipe: Recipe, card: ModelCard, stores: Stores) -> EventFeed:
     assert card.frames
-    settings = recipe.objective
+    (store, record), settings = _only(stores), recipe.objective
     return EventFeed(
         StoreReader(store),
         record.counts,
@@ -143,13 +148,14 @@ def feed(recipe: Recipe, card: ModelCard, store: Path, record: StoreRecord) -> E
         tasks_per_step=settings.tasks_per_step if isinstance(settings, InContextSettings) else 1,
         seed=recipe.train.seed,
         batch_size=recipe.train.batch_size,
+        distinct_samples=recipe.data.samples,
     )
 
 
-def objective(recipe: Recipe, card: ModelCard, record: StoreRecord) -> "Objective":
+def objective(recipe: Recipe, card: ModelCard, stores: Stores) -> "Objective":
     from allsky.objectives.frames import FrameDecoder, FrameObjective
     from allsky.objectives.masked_in_context import MaskedInContext
 
     assert isinstance(recipe.objective, FrameSettings)
     kind = MaskedInContext if recipe.objective.kind == "masked-in-context" else FrameObjective
-    return kind(recipe.objective, FrameDecoder(card, record.encodings))
+    return kind(recipe.objective, FrameDecoder(card, _only(stores)[1].encodings))

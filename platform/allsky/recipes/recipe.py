@@ -1,5 +1,6 @@
 """The recipe: one typed, frozen description of a run."""
 
+from pathlib import Path
 from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -25,15 +26,33 @@ Names = Annotated[
 ]
 
 
+StorePath = Annotated[str, Field(min_length=1)]
+StorePaths = Annotated[tuple[StorePath, ...], Field(min_length=1, max_length=64)]
+
+
+def _several_stores(store: object) -> object:
+    """Commas part stores, unless they are in the name of one."""
+    if isinstance(store, str) and "," in store and not Path(store).expanduser().exists():
+        return [path.strip() for path in store.split(",")]
+    return store
+
+
 class DataSettings(Settings):
     """What to train on."""
 
-    store: str | None = Field(None, min_length=1)
-    """A store made by `allsky prepare`. `demo:abi` and `demo:sevir` are synthetic."""
+    store: Annotated[StorePath | StorePaths | None, BeforeValidator(_several_stores)] = None
+    """A store made by `allsky prepare`, or several of chips. `demo:abi` and `demo:sevir` are
+    synthetic."""
+    samples: int | None = Field(None, ge=1)
+    """Train on only this many distinct samples. Every smaller set lies within a larger one."""
     channels: Names | None = None
     """SatVision's bands, by default the parent's or the store's; or the channel of `*` tasks."""
     scaling: ScalingMethod = "standard"
     """Fitted to training data: mean and deviation or, for chips, minimum and maximum."""
+
+    @property
+    def stores(self) -> tuple[str, ...]:
+        return (self.store,) if isinstance(self.store, str) else self.store or ()
 
 
 class RunSettings(Settings):

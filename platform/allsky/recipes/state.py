@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
+
+from pydantic import BeforeValidator
 
 from allsky.config import Settings, flatten, parse_versioned
 from allsky.errors import UserError
@@ -42,14 +45,18 @@ class RunResult(Settings):
     synthetic: bool
 
 
+def _from_version_1(counts: object) -> object:
+    return [counts] if isinstance(counts, dict) else counts
+
+
 class RunState(Settings):
     """All that was decided when the run began."""
 
-    format_version: int = 1
+    format_version: int = 2
     recipe: Recipe
     card: ModelCard
-    counts: dict[Split, int]
-    """The store's splits as they were: a run keeps the length that it started with."""
+    counts: Annotated[tuple[dict[Split, int], ...], BeforeValidator(_from_version_1)]
+    """Each store's splits as they were: a run keeps the length that it started with."""
     parent_folder: Path | None = None
     run_id: str | None = None
     result: RunResult | None = None

@@ -1,124 +1,124 @@
-"""GOES ABI scans on the 1 km grid, in percent and kelvin, read through satpy."""
+"""GOES ABI scans on the 1 km grid, in percent and kelvin.
 
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+A file carries all of its own calibration, which is applied here as a table of its counts. Tests
+hold the result to satpy's, which takes several times as long.
+"""
+
 from pathlib import Path
 
-import dask
 import netCDF4
 import numpy as np
-import satpy
-import xarray as xr
 from pyorbital.astronomy import sun_zenith_angle
 from pyorbital.orbital import get_observer_look
+from pyproj import Proj
 
-from allsky.channels import ABI, channel
+from allsky.channels import ABI, bands_of, channel
 from allsky.errors import UserError
 from allsky.sources.abi_files import FULL_DISK_PX, PIXEL_RAD, Scan
+from allsky.sources.scene import Convert, SceneReader, blaming
 from allsky.sources.synthetic import SYNTHETIC_ATTRIBUTE
 
-
-@contextmanager
-def _blaming(file: Path) -> Iterator[None]:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    except (OSError, RuntimeError, ValueError, KeyError, AttributeError) as error:
-        reason = str(error).splitlines()[0][:100]
-        raise UserError(
-            f"{file} cannot be read: it is truncated or damaged. Download it again, or remove it "
-            f"and allow its channel to be missing. ({reason})"
-        ) from None
+_PLANCK_CONSTANTS = ("planck_fk1", "planck_fk2", "planck_bc1", "planck_bc2")
 
 
-class AbiReader:
-    """One scan, opened lazily so that a full disk can be read a strip at a time."""
+class _BandFile:
+    def __init__(self, path: Path, reflective: bool) -> None:
+        self.path = path
+        with blaming(path):
+            self.file = netCDF4.Dataset(path)
+            self.counts = self.file["Rad"]
+            self.counts.set_auto_maskandscale(False)
+            if (chunk := self.counts.chunking()) != "contiguous":
+                # One row of chunks, so that each is inflated once however few rows are read.
+                self.counts.set_var_chunk_cache(2 * chunk[0] * (self.counts.shape[1] + chunk[1]))
+            self.table = self._calibration(reflective)
+            self.km, self.box_px = self._ground()
 
+    def constant(self, name: str) -> float:
+        return float(np.ma.filled(self.file[name][...], np.nan))
+
+    def _calibration(self, reflective: bool) -> np.ndarray:
+        counts = np.arange(1 << 16, dtype=np.float32)
+        radiance = counts * self.counts.scale_factor + self.counts.add_offset
+        if reflective:
+            distance_au = self.constant("earth_sun_distance_anomaly_in_AU")
+            table = radiance * (100 * np.pi * distance_au**2 / self.constant("esun"))
+        else:
+            fk1, fk2, bc1, bc2 = map(self.constant, _PLANCK_CONSTANTS)
+            # Noise makes the coldest tops' radiance negative, which has no temperature.
+            radiance = radiance.clip(min=radiance[radiance > 0][0])
+            table = (fk2 / np.log(fk1 / radiance + 1) - bc1) / bc2
+        table[self.counts._FillValue] = np.nan
+        return table.astype(np.float32)
+
+    def _ground(self) -> tuple[float, list[int]]:
+        """The pixel size; and the first row and column, height and width, on the 1 km disk."""
+        height, width = self.counts.shape
+        x, y = self.file["x"][:], self.file["y"][:]
+        km = round(2 * float(x[-1] - x[0]) / (width - 1) / PIXEL_RAD) / 2
+        first = [(FULL_DISK_PX - km) / 2 + angle / PIXEL_RAD for angle in (-y[0], x[0])]
+        return km, [round(float(value)) for value in (*first, height * km, width * km)]
+
+    def rows(self, top: int, bottom: int) -> np.ndarray:
+        with blaming(self.path):
+            return self.counts[top:bottom].view(np.uint16)
+
+
+class AbiReader(SceneReader):
     def __init__(self, scan: Scan) -> None:
-        self.scan = scan
-        self.synthetic = False
-        self._bands = {name: self._open(name, file) for name, file in scan.files.items()}
-        first = next(iter(self._bands.values()))
-        self._orbit = first.attrs["orbital_parameters"]
-        self.grid_lon: float = self._orbit["projection_longitude"]
-
-        area, per_km = first.attrs["area"], 1000 / first.attrs["resolution"]
-        self.height, self.width = round(area.height / per_km), round(area.width / per_km)
-        self._area = area.copy(height=self.height, width=self.width)
-        pixel_m = PIXEL_RAD * self._orbit["projection_altitude"]
-        west_m, _, _, north_m = area.area_extent
-        self.first_row = round(FULL_DISK_PX / 2 - north_m / pixel_m)
-        self.first_column = round(FULL_DISK_PX / 2 + west_m / pixel_m)
-        for name, band in self._bands.items():
-            if not np.allclose(band.attrs["area"].area_extent, area.area_extent, atol=pixel_m / 4):
+        self.id, self.time, self.missing_channels = scan.id, scan.time, scan.missing_channels
+        self.bands = bands_of(ABI)
+        self._files = {n: _BandFile(path, channel(n).reflective) for n, path in scan.files.items()}
+        self.synthetic = any(SYNTHETIC_ATTRIBUTE in f.file.ncattrs() for f in self._files.values())
+        first, *others = self._files.values()
+        self.first_row, self.first_column, self.height, self.width = first.box_px
+        for other in others:
+            if other.box_px != first.box_px:
                 raise UserError(
-                    f"{scan.files[name]} covers other ground than the rest of scan {scan.id}. "
+                    f"{other.path} covers other ground than the rest of scan {scan.id}. "
                     "Crop all of a scan's files alike, or use the originals."
                 )
+        with blaming(first.path):
+            projection = first.file["goes_imager_projection"]
+            self.grid = round(float(projection.longitude_of_projection_origin) % 360 * 10)
+            self._pixel_m = PIXEL_RAD * float(projection.perspective_point_height)
+            self._projection = Proj(
+                proj="geos",
+                lon_0=float(projection.longitude_of_projection_origin),
+                h=float(projection.perspective_point_height),
+                a=float(projection.semi_major_axis),
+                b=float(projection.semi_minor_axis),
+                sweep=projection.sweep_angle_axis,
+            )
+            self._satellite = [
+                first.constant(f"nominal_satellite_{part}")
+                for part in ("subpoint_lon", "subpoint_lat", "height")
+            ]
 
-    def _open(self, name: str, file: Path) -> xr.DataArray:
-        label = name.removeprefix("abi_").upper()
-        # satpy's smallest chunks, 452 rows at 1 km: its default would read most of a full disk
-        # for each strip.
-        with _blaming(file), dask.config.set({"array.chunk-size": "4MiB"}):
-            with netCDF4.Dataset(file) as header:
-                self.synthetic |= SYNTHETIC_ATTRIBUTE in header.ncattrs()
-            # Noise makes the coldest tops' radiance negative, which has no temperature.
-            options = {"clip_negative_radiances": True}
-            scene = satpy.Scene(filenames=[str(file)], reader="abi_l1b", reader_kwargs=options)
-            scene.load([label])
-            return scene[label]
+    def read(self, name: str, top: int, bottom: int, convert: Convert = np.asarray) -> np.ndarray:
+        """2 km pixels are repeated, and 0.5 km pixels averaged."""
+        if name not in self._files:
+            return convert(np.full((bottom - top, self.width), np.nan, np.float32))
+        band = self._files[name]
+        if band.km < 1:
+            fine = band.table.take(band.rows(2 * top, 2 * bottom))
+            rows = fine[::2] + fine[1::2]
+            return convert((rows[:, ::2] + rows[:, 1::2]) / 4)
+        step = round(band.km)
+        coarse = convert(band.table).take(band.rows(top // step, -(-bottom // step)))
+        if step == 1:
+            return coarse
+        wide = np.stack([coarse] * step, axis=-1).reshape(len(coarse), -1)  # faster than `repeat`
+        return wide.repeat(step, axis=0)[top % step :][: bottom - top]
 
-    def read(self, name: str, top: int, bottom: int) -> np.ndarray:
-        """Rows of a channel at 1 km: 2 km pixels repeated, and 0.5 km pixels averaged."""
-        if name not in self._bands:
-            return np.full((bottom - top, self.width), np.nan, np.float32)
-        band = self._bands[name]
-        with _blaming(self.scan.files[name]):
-            if band.shape[0] > self.height:
-                fine = band.data[2 * top : 2 * bottom].compute(scheduler="synchronous")
-                rows = fine[::2] + fine[1::2]
-                return (rows[:, ::2] + rows[:, 1::2]) / 4
-            step = self.height // band.shape[0]
-            coarse = band.data[top // step : -(-bottom // step)].compute(scheduler="synchronous")
-        return coarse.repeat(step, axis=1).repeat(step, axis=0)[top % step :][: bottom - top]
+    def lon_lat(self, rows: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        centre = (FULL_DISK_PX - 1) / 2
+        x = (columns.astype(float) + self.first_column - centre) * self._pixel_m
+        y = (centre - self.first_row - rows.astype(float)) * self._pixel_m
+        lon, lat = (np.where(np.isfinite(v), v, np.nan) for v in self._projection(x, y, True))
+        return lon, lat
 
-    def locate(self, rows: np.ndarray, columns: np.ndarray) -> dict[str, np.ndarray]:
-        """Position and angles, in degrees, at pixel coordinates. They are NaN off the disk."""
-        lon, lat = self._lon_lat(rows, columns)
-        _, elevation = get_observer_look(
-            self._orbit["satellite_nominal_longitude"],
-            self._orbit["satellite_nominal_latitude"],
-            self._orbit["satellite_nominal_altitude"] / 1000,
-            self.scan.time,
-            lon,
-            lat,
-            np.zeros_like(lon),
-        )
-        solar_zenith = sun_zenith_angle(self.scan.time, lon, lat)
-        return {"lat": lat, "lon": lon, "solar_zenith": solar_zenith, "view_zenith": 90 - elevation}
-
-    def _lon_lat(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        degrees = np.array(self._area.get_lonlat_from_array_coordinates(columns, rows))
-        return np.where(np.isfinite(degrees), degrees, np.nan).reshape(2, *rows.shape)
-
-    def scene(self) -> xr.DataArray:
-        """The whole scan, in memory."""
-        values = np.empty((len(ABI), self.height, self.width), np.float32)
-        for place, name in enumerate(ABI):
-            values[place] = self.read(name, 0, self.height)
-        lon, lat = self._lon_lat(*np.indices((self.height, self.width), np.float32))
-        return xr.DataArray(
-            values,
-            dims=("channel", "y", "x"),
-            coords={
-                "channel": list(ABI),
-                "unit": ("channel", [channel(name).unit for name in ABI]),
-                "lat": (("y", "x"), lat, {"units": "degrees_north"}),
-                "lon": (("y", "x"), lon, {"units": "degrees_east"}),
-                "time": self.scan.time,
-            },
-            name="values",
-            attrs={"scan": self.scan.id, "synthetic": int(self.synthetic)},
-        )
+    def zeniths(self, rows: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        lon, lat = self.lon_lat(rows, columns)
+        _, elevation = get_observer_look(*self._satellite, self.time, lon, lat, np.zeros_like(lon))
+        return sun_zenith_angle(self.time, lon, lat), 90 - elevation

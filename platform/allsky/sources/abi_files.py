@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
-from allsky.channels import ABI, parse_names
+from allsky.channels import ABI, parse_names, require_allowed
 from allsky.errors import UserError, listing
 from allsky.files import Paths, find_files
 
@@ -15,7 +15,7 @@ PIXEL_RAD = 28e-6
 """The scan angle of a 1 km pixel."""
 FULL_DISK_PX = 10848
 
-_FILE_NAME = re.compile(
+FILE_NAME = re.compile(
     r"\w\w_ABI-L1b-Rad(?P<sector>[A-Z]\d?)-M\dC(?P<channel>\d\d)_(?P<satellite>G\d\d)"
     r"_s(?P<start>\d{14})_e\d{14}_c(?P<created>\d{14})\.nc"
 )
@@ -36,14 +36,14 @@ class Scan:
 
 def is_abi_file(path: Path) -> bool:
     """Whether a file is named as NOAA names its L1b files."""
-    return bool(_FILE_NAME.fullmatch(path.name))
+    return bool(FILE_NAME.fullmatch(path.name))
 
 
 def find_scans(paths: Paths) -> list[Scan]:
     """The scans among files and folders, oldest first, with the 14 matched channels they have."""
     description = "ABI L1b files (named like OR_ABI-L1b-RadF-M6C01_G16_s…_e…_c….nc)"
     files = find_files(paths, is_abi_file, description)
-    named = [(match, file) for file in files if (match := _FILE_NAME.fullmatch(file.name))]
+    named = [(match, file) for file in files if (match := FILE_NAME.fullmatch(file.name))]
     groups: dict[tuple[str, str, str], dict[str, Path]] = defaultdict(dict)
     # Only the start stamp is the same across a scan. Of two versions of a file, the later wins.
     for match, file in sorted(named, key=lambda pair: pair[0]["created"]):
@@ -51,12 +51,12 @@ def find_scans(paths: Paths) -> list[Scan]:
         if (name := f"abi_c{match['channel']}") in ABI:
             group[name] = file
     return [
-        Scan(f"{satellite}_Rad{sector}_s{start}", _start_time(start), group)
+        Scan(f"{satellite}_Rad{sector}_s{start}", start_time(start), group)
         for (start, satellite, sector), group in sorted(groups.items())
     ]
 
 
-def _start_time(stamp: str) -> datetime:
+def start_time(stamp: str) -> datetime:
     try:
         return datetime.strptime(stamp[:-1], "%Y%j%H%M%S")
     except ValueError:
@@ -66,20 +66,8 @@ def _start_time(stamp: str) -> datetime:
 def require_channels(scans: Iterable[Scan], allow_missing: Iterable[str]) -> None:
     """Refuse scans that lack a channel which the user has not excused."""
     allowed = parse_names(allow_missing, ABI)
-    lacking = [
-        (scan, absent)
-        for scan in scans
-        if (absent := [name for name in scan.missing_channels if name not in allowed])
-        or not scan.files
-    ]
-    if not lacking:
-        return
-    scan, absent = lacking[0]
-    if not scan.files:
-        raise UserError(f"Scan {scan.id} has none of the channels {listing(ABI, most=14)}.")
-    others = f" {len(lacking) - 1} more scans lack channels too." if len(lacking) > 1 else ""
-    raise UserError(
-        f"Scan {scan.id} ({scan.time} UTC, in {next(iter(scan.files.values())).parent}) lacks "
-        f"{listing(absent, most=14)}.{others} Add the files, or keep the gap as missing pixels "
-        f"with --allow-missing {','.join(absent)} (in Python, allow_missing={absent})."
-    )
+    for scan in scans:
+        if not scan.files:
+            raise UserError(f"Scan {scan.id} has none of the channels {listing(ABI, most=14)}.")
+        where = f"Scan {scan.id} ({scan.time} UTC, in {next(iter(scan.files.values())).parent})"
+        require_allowed(scan.missing_channels, allowed, where)

@@ -13,6 +13,7 @@ import xarray as xr
 
 from allsky.errors import UserError, listing, unknown
 from allsky.files import Paths, find_files
+from allsky.sources.netcdf_bands import dated, wavelength_um, with_bands_apart
 from allsky.sources.synthetic import SYNTHETIC_ATTRIBUTE
 from allsky.store.layout import TIME_DTYPE
 
@@ -53,6 +54,7 @@ class Field:
     grid: Grid
     times: np.ndarray
     synthetic: bool
+    wavelength_um: float | None = None
 
 
 @contextmanager
@@ -62,7 +64,7 @@ def _opened(file: Path) -> Iterator[xr.Dataset]:
             warnings.catch_warnings(action="ignore"),
             xr.open_dataset(file, engine="netcdf4", decode_coords="all", cache=False) as dataset,
         ):
-            yield dataset
+            yield with_bands_apart(dated(dataset))
     except (OSError, RuntimeError, ValueError) as error:
         raise UserError(
             f"{file} cannot be read: it is truncated, or is not CF NetCDF. Fetch it again, or "
@@ -86,18 +88,18 @@ def find_fields(paths: Paths, variables: Sequence[str] = ()) -> list[Field]:
 
 def _time_name(dataset: xr.Dataset, file: Path) -> str:
     bounds = {(v.encoding | v.attrs).get("bounds") for v in dataset.variables.values()}
-    dated = [
+    times = [
         str(name)
         for name, variable in dataset.variables.items()
         if variable.dtype.kind == "M" and variable.ndim < 2 and name not in bounds
     ]
-    if not dated:
+    if not times:
         raise UserError(
             f"{file} has no time. It needs a variable with CF units such as 'seconds since "
             "1970-01-01', in the standard calendar."
         )
     return max(
-        dated,
+        times,
         key=lambda n: (
             dataset[n].size,
             dataset[n].attrs.get("standard_name") == "time",
@@ -185,6 +187,7 @@ def _field(dataset: xr.Dataset, name: str, file: Path) -> Field:
         grid=Grid(height, width, firsts[0], firsts[1], f"{steps[0]:.3g} {steps[1]:.3g}"),
         times=times.astype(TIME_DTYPE),
         synthetic=SYNTHETIC_ATTRIBUTE in dataset.attrs,
+        wavelength_um=wavelength_um(dataset[name]),
     )
 
 

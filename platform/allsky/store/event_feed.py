@@ -12,7 +12,7 @@ from allsky.schedule import Batch, Rows, fixed_rows, mix, permute, training_rows
 from allsky.store.arrays import StoreReader
 from allsky.store.packing import is_missing
 from allsky.store.record import Encoding, Split
-from allsky.store.windows import Windows
+from allsky.store.windows import Subset, Windows
 from allsky.tasks import Task
 
 _TRAINING_CANDIDATES = 3
@@ -34,6 +34,7 @@ class EventFeed:
     tasks_per_step: int = 1
     seed: int = 0
     batch_size: int = 32
+    distinct_samples: int | None = None
 
     @cached_property
     def _windows(self) -> dict[tuple[str, Split], Windows]:
@@ -47,8 +48,20 @@ class EventFeed:
         return self._windows[task.name, split]
 
     @property
-    def training_samples(self) -> int:
+    def available_samples(self) -> int:
         return sum(len(self.windows(task, "train")) for task in self.tasks)
+
+    @property
+    def training_samples(self) -> int:
+        return sum(len(self._training_windows(task)) for task in self.tasks)
+
+    def _training_windows(self, task: Task) -> Windows | Subset:
+        """Of fewer distinct samples, each task gives up an equal share."""
+        windows = self.windows(task, "train")
+        if self.distinct_samples is None:
+            return windows
+        share = self.distinct_samples / self.available_samples
+        return Subset(windows, math.ceil(share * len(windows)))
 
     def training(self, step: int, rank: int, ranks: int) -> list[Batch]:
         """Tasks take turns, in a new order each round, and each works through its own epochs."""
@@ -58,7 +71,7 @@ class EventFeed:
         batches = []
         for number, visit in zip(numbers.tolist(), rounds.tolist(), strict=True):
             task, seed = self.tasks[number], int(mix("task", self.seed, number)[0])
-            windows, shared_key = self.windows(task, "train"), mix("prompt", seed, visit)
+            windows, shared_key = self._training_windows(task), mix("prompt", seed, visit)
             rows = training_rows(seed, visit, self.batch_size // parts, len(windows)).share(
                 rank, ranks
             )
@@ -94,7 +107,7 @@ class EventFeed:
 
     def best_prompt(self, task: Task, key: np.ndarray, candidates: int) -> Batch:
         """Of some random samples, the one whose target varies most. A dry one shows no task."""
-        windows = self.windows(task, "train")
+        windows = self._training_windows(task)
         index = (mix(key, np.arange(candidates)) % len(windows)).astype(np.int64)
         name, offset = task.target_slots[-1]
         rows, origins = windows.locate(index)

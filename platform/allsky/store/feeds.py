@@ -1,13 +1,14 @@
 """Turning the schedule into batches of stored integers."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
 
-from allsky.schedule import Batch, Rows, fixed_rows, training_rows
+from allsky.schedule import Batch, Rows, fixed_rows, nested_subset, training_rows
 from allsky.store.arrays import StoreReader
+from allsky.store.packing import CHIP_PX
 from allsky.store.record import Split
 
 
@@ -18,6 +19,10 @@ class Feed(Protocol):
     def training_samples(self) -> int:
         """The length of an epoch."""
 
+    @property
+    def available_samples(self) -> int:
+        """The same, if the run used all that there are."""
+
     def training(self, step: int, rank: int, ranks: int) -> list[Batch]:
         """One rank's share of a step. Every rank gets batches of the same kinds and sizes."""
 
@@ -25,35 +30,21 @@ class Feed(Protocol):
         """One rank's share of the first `samples` of the validation order."""
 
 
+def scoring_order(size: int, samples: int, ranks: int = 1) -> Iterator[Rows]:
+    """The first `samples` of a split of this size, up to 32 per rank at a time."""
+    stop, stride = min(size, samples), 32 * ranks
+    for start in range(0, stop, stride):
+        yield fixed_rows(start, min(stop, start + stride), size)
+
+
 @dataclass(frozen=True)
-class ChipFeed:
-    """Batches of `chips` (sample, channel, y, x)."""
+class StoredChips:
+    """Some channels of one store."""
 
     reader: StoreReader
     counts: dict[Split, int]
     """The size of each split when the run began; the store may have grown since."""
     channel_places: tuple[int, ...]
-    seed: int = 0
-    batch_size: int = 32
-
-    @property
-    def training_samples(self) -> int:
-        return self.counts["train"]
-
-    def training(self, step: int, rank: int, ranks: int) -> list[Batch]:
-        rows = training_rows(self.seed, step, self.batch_size, self.counts["train"])
-        return [self.read("train", rows.share(rank, ranks))]
-
-    def validation(self, samples: int, rank: int, ranks: int) -> Iterator[Batch]:
-        for rows in self.fixed("val", samples, ranks):
-            yield self.read("val", rows.share(rank, ranks))
-
-    def fixed(self, split: Split, samples: int | None, ranks: int = 1) -> Iterator[Rows]:
-        """The first `samples` of a split in the scoring order, up to 32 per rank at a time."""
-        size = self.counts[split]
-        stop, stride = min(size, samples or size), 32 * ranks
-        for start in range(0, stop, stride):
-            yield fixed_rows(start, min(stop, start + stride), size)
 
     def read(self, split: Split, rows: Rows, coordinates: tuple[str, ...] = ()) -> Batch:
         """The batch for some rows of a split."""
@@ -64,3 +55,48 @@ class ChipFeed:
         return rows.batch(
             chips=chips, **{name: self.reader.read(name, stored) for name in coordinates}
         )
+
+
+@dataclass(frozen=True)
+class ChipFeed:
+    """Batches of `chips` (sample, channel, y, x), from stores whose splits are laid end to end."""
+
+    stores: tuple[StoredChips, ...]
+    seed: int = 0
+    batch_size: int = 32
+    distinct_samples: int | None = None
+
+    def size(self, split: Split) -> int:
+        return sum(store.counts[split] for store in self.stores)
+
+    @property
+    def available_samples(self) -> int:
+        return self.size("train")
+
+    @property
+    def training_samples(self) -> int:
+        return self.distinct_samples or self.available_samples
+
+    def training(self, step: int, rank: int, ranks: int) -> list[Batch]:
+        rows = training_rows(self.seed, step, self.batch_size, self.training_samples)
+        return [self.read("train", rows.share(rank, ranks))]
+
+    def validation(self, samples: int, rank: int, ranks: int) -> Iterator[Batch]:
+        for rows in scoring_order(self.size("val"), samples, ranks):
+            yield self.read("val", rows.share(rank, ranks))
+
+    def read(self, split: Split, rows: Rows) -> Batch:
+        if split == "train" and self.distinct_samples:
+            rows = replace(rows, index=nested_subset(rows.index, self.size("train")))
+        if len(self.stores) == 1:
+            return self.stores[0].read(split, rows)
+        shape = (len(rows.index), len(self.stores[0].channel_places), CHIP_PX, CHIP_PX)
+        chips, start = np.empty(shape, np.uint16), 0
+        for store in self.stores:
+            own = (rows.index >= start) & (rows.index < start + store.counts[split])
+            if own.any():
+                chips[own] = store.read(split, replace(rows, index=rows.index[own] - start))[
+                    "chips"
+                ]
+            start += store.counts[split]
+        return rows.batch(chips=chips)

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from allsky.channels import channel
 from allsky.store import packing
 from allsky.store.record import Encoding, StoreRecord
 
@@ -75,27 +74,28 @@ def minutes_of(channel_name: str) -> str:
 
 def layout_of(record: StoreRecord) -> Layout:
     """The layout that goes with a record."""
-    return _chip_layout(record.channels) if record.kind == "chips" else _event_layout(record)
+    return _chip_layout(record) if record.kind == "chips" else _event_layout(record)
 
 
-def _packed(encoding: Encoding) -> dict[str, Any]:
+def packed_attributes(encoding: Encoding) -> dict[str, Any]:
     attributes: dict[str, Any] = {"units": encoding.unit}
     if (encoding.scale, encoding.offset) != (1, 0):
         attributes |= {"scale_factor": encoding.scale, "add_offset": encoding.offset}
     return attributes if encoding.fill is None else attributes | {"_FillValue": encoding.fill}
 
 
-def _chip_layout(channels: Sequence[str]) -> Layout:
-    units = [channel(name).unit for name in channels]
+def _chip_layout(record: StoreRecord) -> Layout:
+    channels, units = record.channels, [band.unit for band in record.bands]
+    cluster = Variable(np.int16, -1, {"long_name": "cluster of like scenes"})
     sizes = {"channel": len(channels), "y": packing.CHIP_PX, "x": packing.CHIP_PX}
-    attributes = _packed(packing.CHIPS) | {
+    attributes = packed_attributes(packing.CHIPS) | {
         "long_name": "top-of-atmosphere reflectance or brightness temperature",
         "comment": "The coordinate `unit` gives each channel's unit.",
     }
     chips = Variable(np.uint16, packing.CHIPS.fill, attributes, sizes, tuple(sizes.values()))
     return Layout(
         "chip",
-        {"chips": chips, **CHIP_COORDINATES},
+        {"chips": chips, **CHIP_COORDINATES} | ({"cluster": cluster} if record.sampler else {}),
         {"channel": ("channel", channels), "unit": ("channel", units)},
     )
 
@@ -112,7 +112,7 @@ def _event_layout(record: StoreRecord) -> Layout:
         variables[name] = Variable(
             encoding.dtype,
             encoding.fill_value,
-            _packed(encoding),
+            packed_attributes(encoding),
             {"frame": record.frames, f"y{suffix}": size, f"x{suffix}": size},
             chunk=(1, size, size),
             optional=encoding.optional,

@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Literal, get_args
 
+from allsky.channels import Channel, bands_of
 from allsky.config import Settings, parse_versioned
 from allsky.errors import UserError
 
@@ -69,16 +70,35 @@ class Source(Settings):
     """How many samples were left out, by the reason."""
     repaired: dict[str, int] = {}
     """How many faults were handled without leaving a sample out, by their kind."""
+    set_aside: dict[str, str] = {}
+    """The files that could not be read, and why."""
     fingerprint: str = ""
     """Of the store up to and including this source."""
+
+
+class Sampler(Settings):
+    """What decides a chip's cluster, and whether it is drawn. See `prepare.sampling`."""
+
+    feature_scales: tuple[float, ...]
+    centres: tuple[tuple[float, ...], ...]
+    """(cluster, feature)"""
+    pilot_counts: tuple[tuple[int, ...], ...]
+    """(quadrant, cluster)"""
+    level: float | None
+    """Chips of a priority up to this are drawn. None draws all."""
 
 
 class StoreRecord(Settings):
     """The summary in the attributes of a store's root group."""
 
-    format_version: int = 1
+    format_version: int = 2
     kind: Literal["chips", "events"]
     channels: tuple[str, ...]
+    declared_bands: tuple[Channel, ...] = ()
+    """The rows of those chip channels that are not built in."""
+    options: dict[str, str] = {}
+    """How chips were cut and drawn, by flag. All later input must be given the same."""
+    sampler: Sampler | None = None
     encodings: dict[str, Encoding] = {}
     frames: int = 0
     cadence_s: int = 0
@@ -102,6 +122,10 @@ class StoreRecord(Settings):
         return sum(self.counts.values())
 
     @property
+    def bands(self) -> tuple[Channel, ...]:
+        return bands_of(self.channels, self.declared_bands)
+
+    @property
     def tile_px(self) -> int:
         """The size of the first channel's frames."""
         return self.encodings[self.channels[0]].size_px
@@ -109,9 +133,14 @@ class StoreRecord(Settings):
     def describe_contents(self) -> str:
         """In words that differ for any two stores that cannot be joined."""
         if self.kind == "chips":
-            return f"chips of {', '.join(self.channels)}"
+            names = [f"{band.name} ({band.wavelength_um:g} µm)" for band in self.declared_bands]
+            options = "".join(f", with {flag} {value}" for flag, value in self.options.items())
+            return f"chips of {', '.join(names or self.channels)}{options}"
         channels = (f"{n} ({e.unit}, {e.size_px} px, {e.dtype})" for n, e in self.encodings.items())
         return f"events of {', '.join(channels)}, every {self.cadence_s / 60:g} minutes"
+
+
+Stores = dict[Path, StoreRecord]
 
 
 def is_store(path: Path) -> bool:
@@ -136,7 +165,7 @@ def read_record(path: Path) -> StoreRecord:
 def require_kind(record: StoreRecord, kind: str, path: Path) -> None:
     """Refuse a store that a model cannot use at all."""
     if record.kind != kind:
-        makers = "abi` or `chips" if kind == "chips" else "sevir` or `frames"
+        makers = "abi`, `modis`, `scenes` or `chips" if kind == "chips" else "sevir` or `frames"
         raise UserError(
             f"{path} holds {record.describe_contents()}, and this model needs {kind}, from "
             f"`allsky prepare {makers}`."

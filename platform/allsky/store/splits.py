@@ -19,6 +19,9 @@ MIN_DAYS = 10
 _SPLIT_OF_LOT = np.array([TRAIN] * 2 + [VAL] + [TRAIN] * 4 + [TEST] + [TRAIN] * 2)
 # Footprints hold samples' centres. Two samples can touch when those are this far apart.
 _REACH_DEGREES = 5.0
+_CELL_DEGREES = 5.0
+# A geostationary grid's number is its longitude in tenths of a degree.
+NO_GRID, COMPOSITE_GRID, CELL_GRID = -1, 10_000, 10_001
 
 Samples = Mapping[str, np.ndarray]
 
@@ -31,6 +34,18 @@ def by_date(times: np.ndarray) -> np.ndarray:
 def by_ground(block_rows: np.ndarray, block_columns: np.ndarray) -> np.ndarray:
     """Blocks of a fixed grid, in a lattice of which any 3 × 4 blocks hold every lot."""
     return _SPLIT_OF_LOT[(block_rows * 3 + block_columns) % 10]
+
+
+def ground_cells(lon: np.ndarray, lat: np.ndarray) -> dict[str, np.ndarray]:
+    """Blocks for chips that have no fixed grid, given (chip, point) around each.
+
+    A chip that is unplaced, or that touches the ground of two splits, is on no grid.
+    """
+    rows, columns = (np.nan_to_num(v // _CELL_DEGREES).astype(int) for v in (90 - lat, lon + 180))
+    touched = by_ground(rows, columns)
+    whole = (touched == touched[:, :1]).all(axis=1) & np.isfinite(lon + lat).all(axis=1)
+    grid = np.where(whole, CELL_GRID, NO_GRID)
+    return {"grid": grid, "block_row": rows[:, 0], "block_column": columns[:, 0]}
 
 
 def by_order(rows: np.ndarray) -> np.ndarray:

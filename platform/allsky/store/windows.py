@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from allsky.channels import DAY_ZENITH_DEGREES, REFLECTED_LIGHT
+from allsky.schedule import nested_subset
 from allsky.store.arrays import StoreReader
 from allsky.store.layout import minutes_of
 from allsky.store.record import Split
@@ -63,3 +64,20 @@ class Windows:
             )
             for name in self.task.channels
         }
+
+
+@dataclass(frozen=True)
+class Subset:
+    """So many windows, which lie within any larger subset."""
+
+    windows: Windows
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def locate(self, index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self.windows.locate(nested_subset(index, len(self.windows)))
+
+    def read(self, index: np.ndarray, role: str) -> dict[str, np.ndarray]:
+        return self.windows.read(nested_subset(index, len(self.windows)), role)

@@ -73,6 +73,10 @@ class _Appender:
         self.held = 0
 
 
+def _outcome(source: Source) -> Source:
+    return source.model_copy(update={"fingerprint": ""})
+
+
 class StoreWriter:
     """Takes the samples of one source after another. Made by `writing`."""
 
@@ -87,6 +91,7 @@ class StoreWriter:
             f"index/{split}": _Appender(path / "index" / split, self.record.counts[split])
             for split in SPLITS
         }
+        self._outcomes = {source.id: _outcome(source) for source in self.sources}
         self._committed_sources = len(self.sources)
         self._committed_at_s = time.monotonic()
         with (path / SOURCES_FILE).open("r+b") as lines:
@@ -124,9 +129,10 @@ class StoreWriter:
         """Record the source of the samples appended since the last one."""
         fingerprint = self._digest.hexdigest()[:32] if self._counts else self.record.fingerprint
         counts = {split: self._counts[split] for split in SPLITS}
-        self.sources.append(
-            source.model_copy(update={"counts": counts, "fingerprint": fingerprint})
-        )
+        source = source.model_copy(update={"counts": counts, "fingerprint": fingerprint})
+        if not self._counts and _outcome(source) == self._outcomes.get(source.id):
+            return  # tried again, to the same end
+        self.sources.append(source)
         self.update(
             counts={split: self.record.counts[split] + counts[split] for split in SPLITS},
             synthetic=self.record.synthetic or source.synthetic,
@@ -156,7 +162,10 @@ class StoreWriter:
             for source in self.sources[self._committed_sources :]:
                 lines.write(source.model_dump_json() + "\n")
         self.update(
-            complete=complete, skipped=self.tally("skipped"), repaired=self.tally("repaired")
+            format_version=StoreRecord.model_fields["format_version"].default,
+            complete=complete,
+            skipped=self.tally("skipped"),
+            repaired=self.tally("repaired"),
         )
         _publish(self.path, self.record)
         self._committed_sources, self._committed_at_s = len(self.sources), time.monotonic()

@@ -12,11 +12,12 @@ import torch
 from allsky.models.card import ModelCard
 from allsky.models.folder import (
     Model,
-    load_weights,
+    load_model,
     model_with,
     save_model,
     weightless_model,
 )
+from allsky.models.svtoa import SatVision
 from allsky.objectives.base import Objective
 from allsky.schedule import Batch
 from allsky.store.feeds import Feed
@@ -133,8 +134,12 @@ class Job:
         if checkpoint:
             weights = checkpoint.weights(weightless_model(self.card))
             return model_with(self.card, weights, checkpoint.folder)
-        if self.parent_folder:
-            return model_with(self.card, load_weights(self.parent_folder), self.parent_folder)
+        parent = load_model(self.parent_folder) if self.parent_folder else None
+        if parent and (self.card.frames or parent.card.bands == self.card.bands):
+            return model_with(self.card, parent.state_dict(), self.parent_folder)
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(self.train.seed)
-            return initial_model(self.card, self.optimizer.base_width)
+            model = initial_model(self.card, self.optimizer.base_width)
+        if isinstance(model, SatVision) and isinstance(parent, SatVision):
+            model.inherit(parent)
+        return model

@@ -10,7 +10,7 @@ from datetime import UTC, datetime, timedelta
 
 from allsky.channels import ABI
 from allsky.errors import UserError, listing, unknown
-from allsky.sources.abi_files import _FILE_NAME, _start_time
+from allsky.sources.abi_files import FILE_NAME, start_time
 from allsky.sources.archives.buckets import Bucket
 from allsky.sources.archives.period import Period
 from allsky.sources.archives.remote import Listing, RemoteFile, require_within_limit
@@ -148,9 +148,9 @@ def _scans(files: list[RemoteFile]) -> dict[tuple[datetime, str], dict[int, Remo
     named = [
         (match, file)
         for file in files
-        if (match := _FILE_NAME.fullmatch(file.path.rpartition("/")[2]))
+        if (match := FILE_NAME.fullmatch(file.path.rpartition("/")[2]))
     ]
     scans: dict[tuple[datetime, str], dict[int, RemoteFile]] = defaultdict(dict)
     for match, file in sorted(named, key=lambda pair: pair[0]["created"]):
-        scans[_start_time(match["start"]), match["sector"]][int(match["channel"])] = file
+        scans[start_time(match["start"]), match["sector"]][int(match["channel"])] = file
     return scans

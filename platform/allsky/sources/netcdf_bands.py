@@ -1,0 +1,64 @@
+"""The ways in which imagers' NetCDF files give their time, their bands and their wavelengths."""
+
+import re
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+_BAND_DIMENSIONS = {"band", "bands", "channel", "wavelength"}
+_BAND_ATTRIBUTES = {"wavelength", "unit", "units"}
+_WAVELENGTH_NAMES = ("wavelength_um", "wavelength", "central_wavelength", "center_wavelength")
+_LONGEST_UM = 100
+
+
+def dated(dataset: xr.Dataset) -> xr.Dataset:
+    """A file of one time may give it as an attribute alone, as satpy's do."""
+    stamps = [dataset.attrs.get(name) for name in ("time_coverage_start", "start_time")]
+    stamps += [variable.attrs.get("start_time") for variable in dataset.data_vars.values()]
+    if not any(stamps) or any(
+        v.dtype.kind == "M" and v.ndim < 2 for v in dataset.variables.values()
+    ):
+        return dataset
+    time = pd.to_datetime(str(next(filter(None, stamps))), utc=True, format="ISO8601")
+    return dataset.assign_coords(_time=time.tz_localize(None))
+
+
+def with_bands_apart(dataset: xr.Dataset) -> xr.Dataset:
+    """A cube of bands becomes a variable for each, named by the band's label."""
+    for name, cube in list(dataset.data_vars.items()):
+        for dimension in _BAND_DIMENSIONS & set(cube.dims) if cube.ndim > 2 else ():
+            for number, label in enumerate(cube[dimension].values):
+                band = cube.isel({dimension: number})
+                own = {key: band[key].item() for key in _BAND_ATTRIBUTES & set(band.coords)}
+                if "wavelength" in own:
+                    own["wavelength"] = (
+                        f"{own['wavelength']} {band['wavelength'].attrs.get('units', '')}"
+                    )
+                variable = band.variable.copy(deep=False)
+                variable.attrs = band.attrs | {
+                    "units" if k == "unit" else k: v for k, v in own.items()
+                }
+                dataset = dataset.assign(
+                    {label if isinstance(label, str) else f"{name}_{label}": variable}
+                )
+            dataset = dataset.drop_vars([name])
+    return dataset
+
+
+def wavelength_um(variable: xr.DataArray) -> float | None:
+    """From a number, a range around it, or words such as satpy's `0.64 µm (0.59-0.69 µm)`."""
+    attributes = variable.attrs
+    given = next((attributes[name] for name in _WAVELENGTH_NAMES if name in attributes), "")
+    unit = attributes.get("wavelength_units", "")
+    for coordinate in variable.coords.values():
+        named = str(coordinate.attrs.get("standard_name")).endswith("radiation_wavelength")
+        listed = str(coordinate.name) in variable.encoding.get("coordinates", "").split()
+        if not str(given) and named and listed and coordinate.size == 1:
+            given, unit = coordinate.item(), coordinate.attrs.get("units", "")
+    words = np.ravel(given)
+    found = re.match(r"\s*(\d[\d.e-]*)\s*(nm|m\b)?", f"{words[1 if len(words) > 2 else 0]} {unit}")
+    if not found:
+        return None
+    value = float(found[1]) * {"nm": 1e-3, "m": 1e6, None: 1}[found[2]]
+    return value / 1000 if value > _LONGEST_UM else value  # nanometres, left unsaid
