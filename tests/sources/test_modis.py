@@ -126,7 +126,7 @@ def test_each_flag_is_read_by_its_meaning(tmp_path):
         top, bottom = row[:2]
         assert np.isfinite(bottom)  # below the offset, where a thermal radiance is negative
         unaggregated = top if name == "modis_2" else np.nan
-        np.testing.assert_array_equal(row[2:], [top, top, bottom, unaggregated, *[np.nan] * 5])
+        np.testing.assert_array_equal(row[2:], [top, top, np.nan, unaggregated, *[np.nan] * 5])
 
 
 def test_versions_and_subsets_of_one_granule_count_once(tmp_path):

@@ -42,8 +42,8 @@ def true_colour(bands: Sequence[Channel], read: Callable[[int], np.ndarray]) -> 
 
 
 def scene_picture(reader: SceneReader) -> Picture:
-    step = -(-max(reader.height, reader.width) // _MAX_SCENE_PX)
-    step = 1 if reader.width < CHIP_PX else step
+    narrow = reader.width < CHIP_PX  # as the subsets along CloudSat's track are: drawn lying down
+    step = 1 if narrow else -(-max(reader.height, reader.width) // _MAX_SCENE_PX)
 
     def read(place: int) -> np.ndarray:
         name, rows = reader.bands[place].name, step * CHIP_PX
@@ -51,7 +51,8 @@ def scene_picture(reader: SceneReader) -> Picture:
             reader.read(name, top, min(reader.height, top + rows))[::step, ::step].copy()
             for top in range(0, reader.height, rows)
         )
-        return np.concatenate(list(strips))
+        image = np.concatenate(list(strips))
+        return image.T if narrow else image
 
     shown = [(reader.bands[place], place) for place in _plotted(reader.bands)]
     strips = [

@@ -1,6 +1,7 @@
 """ABI scans as sources of chips."""
 
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,7 +27,8 @@ class AbiChips(OnePart):
     def blocks(self) -> Iterator[Block]:
         from allsky.sources.abi import AbiReader  # only readers need its libraries
 
-        return cut(AbiReader(self.scan))
+        with closing(AbiReader(self.scan)) as reader:
+            yield from cut(reader)
 
 
 def plan_abi(scans: list[Scan]) -> Plan:

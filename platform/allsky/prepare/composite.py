@@ -6,12 +6,14 @@ from the daylit granule that saw it most directly.
 
 import math
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 
 from allsky.channels import MODIS
 from allsky.region import Region
+from allsky.store.arrays import recycled_empty
 from allsky.store.composites import GRID_HEIGHT, GRID_WIDTH, PLANES, PX_PER_DEGREE
 from allsky.store.packing import CHIP_PX, CHIPS, pack
 
@@ -22,6 +24,7 @@ MAX_SOLAR_ZENITH_DEGREES = 72
 # A granule is read once for each tile that it reaches, and a tile takes 430 MB.
 _TILE_PX = (3072, 4096)
 _PATCH_PX = 384
+_THREADS = 2
 _PROBE_EVERY_PX = 8
 # More than half the way between probes at the swath's edge, and a pixel's radius.
 _PROBE_MARGIN_DEGREES = 0.3
@@ -75,19 +78,18 @@ class Window(NamedTuple):
         south = 90 - self.top / PX_PER_DEGREE - lat
         return south * PX_PER_DEGREE - 0.5, east * PX_PER_DEGREE + (half_width - 0.5)
 
-    def stretch(self, margin_degrees: float) -> float:
-        """How many times narrower than tall its narrowest cell is."""
-        poleward = max(abs(90 - row / PX_PER_DEGREE) for row in (self.top, self.bottom))
-        return 1 / math.cos(math.radians(min(90, poleward + margin_degrees)))
-
     def near(self, lon: np.ndarray, lat: np.ndarray, margin_degrees: float) -> np.ndarray:
         """Which points are inside, or within so many degrees of arc."""
         (rows, columns), (height, width) = self.cells(lon, lat), self.shape
         margin = margin_degrees * PX_PER_DEGREE
         level = np.abs(rows - height / 2) < height / 2 + margin
-        return level & (
-            np.abs(columns - width / 2) < width / 2 + margin * self.stretch(margin_degrees)
-        )
+        wider = margin * _stretch(np.abs(lat) + margin_degrees)
+        return level & (np.abs(columns - width / 2) < width / 2 + wider)
+
+
+def _stretch(lat: np.ndarray) -> np.ndarray:
+    """How many times taller than wide a cell is."""
+    return 1 / np.cos(np.radians(np.minimum(lat, 89.99)))
 
 
 def probes(field: np.ndarray, rows_per_scan: int, every: int) -> np.ndarray:
@@ -100,7 +102,8 @@ class Composite:
 
     def __init__(self, window: Window) -> None:
         self.window = window
-        self.planes = np.full((len(PLANES), *window.shape), CHIPS.fill, np.uint16)
+        self.planes = recycled_empty((len(PLANES), *window.shape), np.dtype(CHIPS.dtype))
+        self.planes.fill(CHIPS.fill)
 
     def add(self, reader: "ModisReader") -> None:
         """Give a granule the cells that it wins. Of equal view zeniths, the first added wins."""
@@ -108,12 +111,13 @@ class Composite:
         view_zenith = np.where(reader.observed(), view_zenith, np.nan)
         probed = [probes(f, reader.rows_per_scan, _PROBE_EVERY_PX) for f in reader.geolocation]
         daylit = probed[2] < MAX_SOLAR_ZENITH_DEGREES + 1
-        for patch in self.window.cut(_PATCH_PX, _PATCH_PX):
+
+        def add_to(patch: Window) -> None:
             scans, columns = np.nonzero(
                 daylit & patch.near(probed[0], probed[1], _PROBE_MARGIN_DEGREES)
             )
             if not len(scans):
-                continue
+                return
             part = np.s_[
                 scans.min() * reader.rows_per_scan : (scans.max() + 1) * reader.rows_per_scan,
                 max(0, columns.min() - 1) * _PROBE_EVERY_PX : (columns.max() + 1) * _PROBE_EVERY_PX
@@ -126,6 +130,9 @@ class Composite:
             resampled = _resample(patch, lon[part], lat[part], fields, reader.rows_per_scan)
             if resampled:
                 self._keep_winners(patch, resampled, 60 * reader.time.hour + reader.time.minute)
+
+        with ThreadPoolExecutor(_THREADS) as threads:
+            list(threads.map(add_to, self.window.cut(_PATCH_PX, _PATCH_PX)))
 
     def _keep_winners(self, patch: Window, resampled: dict[str, np.ndarray], minute: int) -> None:
         top, left = patch.top - self.window.top, patch.left - self.window.left
@@ -151,6 +158,7 @@ def _resample(
     if not ((rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)).any():
         return {}
     resampled = np.empty((len(fields), height, width), np.float32)
+    widest_cells = _WIDEST_PIXEL_CELLS * _stretch(np.nanmax(np.abs(lat)))
     fornav(
         columns,
         rows,
@@ -159,6 +167,6 @@ def _resample(
         scan_rows,
         out=list(resampled),
         # pyresample's own limit would leave stripes from 60° on, where cells grow narrow.
-        weight_delta_max=min(_WIDEST_POLAR_PIXEL_CELLS, _WIDEST_PIXEL_CELLS * patch.stretch(0)),
+        weight_delta_max=min(_WIDEST_POLAR_PIXEL_CELLS, widest_cells),
     )
     return dict(zip(fields, resampled, strict=True))

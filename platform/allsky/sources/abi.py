@@ -8,8 +8,7 @@ from pathlib import Path
 
 import netCDF4
 import numpy as np
-from pyorbital.astronomy import sun_zenith_angle
-from pyorbital.orbital import get_observer_look
+from pyorbital.astronomy import observer_position, sun_zenith_angle
 from pyproj import Proj
 
 from allsky.channels import ABI, bands_of, channel
@@ -120,5 +119,12 @@ class AbiReader(SceneReader):
 
     def zeniths(self, rows: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         lon, lat = self.lon_lat(rows, columns)
-        _, elevation = get_observer_look(*self._satellite, self.time, lon, lat, np.zeros_like(lon))
-        return sun_zenith_angle(self.time, lon, lat), 90 - elevation
+        ground, above = (np.array(observer_position(self.time, lon, lat, km)[0]) for km in (0, 1))
+        satellite = observer_position(self.time, *self._satellite)[0]
+        view, up = np.array(satellite) - ground.T, (above - ground).T
+        cosine = (view * up).sum(axis=-1) / np.linalg.norm(view, axis=-1)
+        return sun_zenith_angle(self.time, lon, lat), np.degrees(np.arccos(cosine.clip(max=1))).T
+
+    def close(self) -> None:
+        for band in self._files.values():
+            band.file.close()

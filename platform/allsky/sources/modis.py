@@ -32,7 +32,7 @@ MAX_SCANS = 2000
 _VARIABLES = ("EV_250_Aggr1km_RefSB", "EV_500_Aggr1km_RefSB", "EV_1KM_RefSB", "EV_1KM_Emissive")
 _BAND_PARTS = ("", "_Uncert_Indexes")
 _TOP_COUNT, _FILL = 32767, 65535
-_SATURATED, _UNDER_RANGE, _OVER_RANGE, _NOT_AGGREGATED = 65533, 65530, 65529, 65528
+_SATURATED, _OVER_RANGE, _NOT_AGGREGATED = 65533, 65529, 65528
 _UNUSABLE_UNCERTAINTY = 15
 
 
@@ -62,7 +62,7 @@ def _calibration(name: str, attributes: dict, place: int) -> np.ndarray:
         # Noise makes the coldest tops' radiance negative, which has no temperature.
         counts = counts.clip(min=np.floor(attributes["radiance_offsets"][place]) + 1)
         table[: _TOP_COUNT + 1] = calibrate_bt(counts, attributes, place, name.split("_")[1])
-    table[[_SATURATED, _OVER_RANGE]], table[_UNDER_RANGE] = table[_TOP_COUNT], table[0]
+    table[[_SATURATED, _OVER_RANGE]] = table[_TOP_COUNT]
     if name == "modis_2":  # its 250 m pixels saturate in bright cloud; elsewhere they are dead
         table[_NOT_AGGREGATED] = table[_TOP_COUNT]
     return table

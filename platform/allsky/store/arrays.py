@@ -1,5 +1,6 @@
 """Fast access to a store's numeric arrays, through tensorstore."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -78,10 +79,14 @@ class StoreReader:
             ) from None
 
 
+def recycled_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """From Arrow's allocator, which reuses its pages. Faulting in fresh ones costs more than
+    filling them."""
+    buffer = pa.allocate_buffer(math.prod(shape) * dtype.itemsize)
+    return np.frombuffer(buffer, dtype).reshape(shape)
+
+
 def _to_numpy(source: ts.TensorStore) -> np.ndarray:
-    # Arrow's allocator reuses its pages. Faulting in fresh ones costs more than the read itself.
-    dtype = source.dtype.numpy_dtype
-    values = np.frombuffer(pa.allocate_buffer(source.size * dtype.itemsize), dtype)
-    values = values.reshape(source.shape)
+    values = recycled_empty(source.shape, source.dtype.numpy_dtype)
     ts.array(values, copy=False, write=True).write(source[ts.d[:].translate_to[0]]).result()
     return values
