@@ -104,3 +104,27 @@ def test_the_giant_preset_follows_the_papers_cycle():
     rates = [giant.optimizer.rate_at(s, steps) for s in (0, round(0.3 * steps), steps - 1)]
     assert steps == 305_176
     assert rates == pytest.approx([0.00106485, 0.00159727, 0.00106485], rel=1e-4)
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_rates_follow_the_width_except_in_the_papers_recipes(name):
+    assert (PRESETS[name].optimizer.base_width is None) == name.endswith("-paper")
+
+
+@pytest.mark.parametrize(
+    ("name", "rate"), [("svtoa-tiny", 5e-4), ("weathergfm-tiny", 1e-3), ("weathergfm-radar", 2e-3)]
+)
+def test_presets_with_measured_figures_train_at_their_base_width(name, rate):
+    recipe = PRESETS[name]
+    assert (recipe.optimizer.rate, recipe.optimizer.base_width) == (rate, recipe.model.width)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("svtoa-tiny", "svtoa-small", "svtoa-base", "svtoa-large"),
+        ("weathergfm-radar", "weathergfm-base", "weathergfm-large"),
+    ],
+)
+def test_sizes_share_a_rate(names):
+    assert len({(PRESETS[n].optimizer.rate, PRESETS[n].optimizer.base_width) for n in names}) == 1

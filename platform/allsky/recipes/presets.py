@@ -26,13 +26,13 @@ from allsky.tasks import ONE_CHANNEL_TASKS, SEVIR_TASKS, SEVIR_UNSEEN_TASKS
 from allsky.train.settings import OptimizerSettings, TrainSettings
 
 
-def _svtoa(size: str, rate: float, train: TrainSettings, store: str | None = None) -> Recipe:
+def _svtoa(size: str, train: TrainSettings, store: str | None = None) -> Recipe:
     return Recipe(
         preset=f"svtoa-{size}",
         data=DataSettings(store=store),
         model=SWIN_SIZES[size],
         objective=MaskedImageSettings(),
-        optimizer=OptimizerSettings(rate=rate),
+        optimizer=OptimizerSettings(rate=5e-4, base_width=32),
         train=train,
     )
 
@@ -56,18 +56,21 @@ _ON_SEVIR = InContextSettings(tasks=SEVIR_TASKS, unseen_tasks=SEVIR_UNSEEN_TASKS
 
 def _gfm(
     size: str,
-    rate: float,
     train: TrainSettings,
     objective: InContextSettings = _ON_SEVIR,
     store: str | None = None,
     optimizer: Literal["adamw", "muon"] = "adamw",
+    rate: float = 2e-3,
+    base_width: int = 96,
 ) -> Recipe:
     return Recipe(
         preset=f"weathergfm-{size}",
         data=DataSettings(store=store),
         model=GFM_SIZES[size],
         objective=objective,
-        optimizer=OptimizerSettings(name=optimizer, rate=rate, betas=(0.9, 0.95)),
+        optimizer=OptimizerSettings(
+            name=optimizer, rate=rate, base_width=base_width, betas=(0.9, 0.95)
+        ),
         train=train,
     )
 
@@ -97,29 +100,28 @@ PRESETS = {
     for recipe in (
         _svtoa(
             "tiny",
-            5e-4,
             TrainSettings(steps=300, batch_size=8, validate_every=100, checkpoint_every=100),
             store=f"{DEMO}abi",
         ),
-        _svtoa("small", 5e-4, TrainSettings(epochs=50, batch_size=256)),
-        _svtoa("base", 5e-4, TrainSettings(epochs=50, batch_size=1024)),
-        _svtoa("large", 4e-4, TrainSettings(epochs=50, batch_size=2048)),
+        _svtoa("small", TrainSettings(epochs=50, batch_size=256)),
+        _svtoa("base", TrainSettings(epochs=50, batch_size=1024)),
+        _svtoa("large", TrainSettings(epochs=50, batch_size=2048)),
         _svtoa_paper("huge", batch_size=2048, rate=3e-4),
         _svtoa_paper("giant", batch_size=16384, rate=0.00159727),
         _gfm(
             "tiny",
-            1e-3,
             TrainSettings(steps=400, batch_size=16, validate_every=200),
             store=f"{DEMO}sevir",
+            rate=1e-3,
+            base_width=48,
         ),
         _gfm(
             "radar",
-            2e-3,
             TrainSettings(steps=3000, batch_size=32, validate_every=1000, val_samples=640),
             InContextSettings(tasks=ONE_CHANNEL_TASKS),
             optimizer="muon",
         ),
-        *(_gfm(size, 5e-4, _LONG_RUN, _ALL_TASKS_EACH_STEP) for size in ("base", "large")),
+        *(_gfm(size, _LONG_RUN, _ALL_TASKS_EACH_STEP) for size in ("base", "large")),
         *(_gfm_paper(name, size, _MASKED_ON_SEVIR) for name, size in PAPER_GFM_SIZES.items()),
         _gfm_paper("vit", VitSize(width=512, depth=16, heads=8), _ONE_SEVIR_TASK),
         _gfm_paper("unet", UnetSize(), _ONE_SEVIR_TASK),
