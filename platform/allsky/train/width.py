@@ -65,7 +65,7 @@ def initial_model(card: ModelCard, base_width: int | None) -> Model:
         for name, grown in growth.items():
             weight = model.get_parameter(name)
             if spread := _rms(weight):
-                weight *= _rms(base.get_parameter(name)) * grown.spread_factor / spread
+                weight.mul_(_rms(base.get_parameter(name)) * grown.spread_factor / spread)
     return model
 
 
