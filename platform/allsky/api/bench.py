@@ -22,6 +22,7 @@ BENCHMARKS = (
     "weathergfm-step",
     "weathergfm-predict",
     "sevir-loader",
+    "plan",
 )
 
 

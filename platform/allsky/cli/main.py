@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 import typer
 
 from allsky import __version__
-from allsky.cli import download, law, prepare
+from allsky.cli import download, law, plan, prepare
 from allsky.cli.options import Changes, Json, Model
 from allsky.cli.output import print_fields, print_json, print_table, working
 from allsky.cli.scores import print_evaluation
@@ -192,6 +192,7 @@ def export_weights(
 
 
 app.command()(law.fit_law)
+app.command()(plan.plan)
 
 
 @app.command()

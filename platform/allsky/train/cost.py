@@ -5,8 +5,8 @@ import statistics
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,6 +19,8 @@ from torch.utils.flop_counter import flop_registry
 from allsky.models.card import ModelCard
 from allsky.models.folder import new_model, weightless_model
 from allsky.schedule import Batch, mix, select
+from allsky.train.engine import _Caller
+from allsky.train.hardware import Demand, Fit
 
 if TYPE_CHECKING:
     from allsky.train.job import Job
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
 # What a batch shares, such as its prompt, is under 2% of the work at this size.
 _MOST_COUNTED_SAMPLES = 64
 _MOST_COUNTED_TASKS = 16
+_MOST_BATCH_BYTES = 1 << 28
 
 
 def _attention_flops(query: Tensor, key: Tensor, *_: Any) -> int:
@@ -55,26 +58,55 @@ def training_flops_per_sample(job: "Job") -> float:
 
     Matrix products, convolutions and attention count, at two FLOPs a multiplication.
     """
-    samples = min(samples_per_task(job), _MOST_COUNTED_SAMPLES)
-    traces = [trace_pass(job, batch) for batch in task_batches(job, samples)]
-    return statistics.mean(trace.flops for trace in traces) / samples
+    return Cost(job).flops_per_sample
 
 
-def samples_per_task(job: "Job") -> int:
-    """How many samples each of a step's batches has, over all workers."""
-    return job.train.batch_size // len(job.feed.training(0, 0, job.train.batch_size))
+class Cost:
+    """A pass over a batch of each of a job's tasks, each traced when it is first needed."""
+
+    def __init__(self, job: "Job") -> None:
+        self.job, self._traces = job, dict[int, Trace]()
+        tasks = min(len(job.card.frames.tasks), _MOST_COUNTED_TASKS) if job.card.frames else 1
+        self.batches_per_step = len(job.feed.training(0, 0, job.train.batch_size))
+        self.task_samples = job.train.batch_size // self.batches_per_step
+        """How many samples each of a step's batches has, over all workers."""
+        steps, ranks = math.ceil(tasks / self.batches_per_step), math.ceil(self.task_samples / 2)
+        self.pairs = [b for step in range(steps) for b in job.feed.training(step, 0, ranks)][:tasks]
+        """Two samples of each task, which is all that is read."""
+
+    def _trace(self, number: int) -> "Trace":
+        if number not in self._traces:
+            samples = min(self.task_samples, _MOST_COUNTED_SAMPLES)
+            self._traces[number] = trace_pass(self.job, repeated(self.pairs[number], samples))
+        return self._traces[number]
+
+    @property
+    def traces(self) -> list["Trace"]:
+        return [self._trace(number) for number in range(len(self.pairs))]
+
+    @property
+    def flops_per_sample(self) -> float:
+        return statistics.mean(trace.flops / trace.samples for trace in self.traces)
+
+    @property
+    def shares_a_prompt(self) -> bool:
+        return any(name.startswith("prompt/") and len(a) == 1 for name, a in self.pairs[0].items())
+
+    @property
+    def demand(self) -> Demand:
+        """What `fit_to_hardware` needs to know, from the task with the most frames."""
+        frames = [
+            sum(array.shape[1] for array in pair.values() if array.ndim == 4) for pair in self.pairs
+        ]
+        trace = self._trace(frames.index(max(frames)))
+        return Demand(self.task_samples, trace.peak_bytes / trace.samples)
 
 
-def task_batches(job: "Job", samples: int) -> list[Batch]:
-    """A batch of each task, of which only two samples are read."""
-    tasks = min(len(job.card.frames.tasks), _MOST_COUNTED_TASKS) if job.card.frames else 1
-    ranks = math.ceil(samples_per_task(job) / 2)
-    batches: list[Batch] = []
-    for step in range(tasks):
-        if len(batches) < tasks:
-            batches += job.feed.training(step, 0, ranks)
-    places = np.arange(samples)
-    return [select(batch, places % 2) | {"key": mix(places)} for batch in batches[:tasks]]
+def repeated(pair: Batch, samples: int) -> Batch:
+    """Two samples over and over, each with a key of its own. Very large ones are repeated less."""
+    pair_bytes = sum(array.nbytes for array in pair.values())
+    places = np.arange(min(samples, 2 * math.ceil(_MOST_BATCH_BYTES / pair_bytes)))
+    return select(pair, places % 2) | {"key": mix(places)}
 
 
 @dataclass(frozen=True)
@@ -106,8 +138,9 @@ class Operation:
 class Trace(TorchDispatchMode):
     """Counts the operations that run within it, and the memory that their results hold."""
 
-    def __init__(self) -> None:
+    def __init__(self, samples: int = 1) -> None:
         super().__init__()
+        self.samples = samples
         self.operations: Counter[Operation] = Counter()
         self._changes: list[tuple[int, int]] = []
         self._live: dict[int, int] = {}
@@ -176,26 +209,29 @@ def valueless_model(card: ModelCard) -> Iterator[nn.Module]:
         yield model.to_empty(device="cpu")
 
 
-def trace_pass(
-    job: "Job", batch: Batch, kernels: Callable[[], AbstractContextManager] = nullcontext
-) -> Trace:
-    """Decoding a batch, and its forward and backward pass, leaving out the gradients' memory."""
+def trace_pass(job: "Job", batch: Batch, fit: Fit | None = None) -> Trace:
+    """Decoding a batch, and its forward and backward pass, leaving out the gradients' memory.
 
-    def traced(model: nn.Module) -> Trace:
-        with torch.enable_grad(), Trace() as trace:
-            example = job.objective.example(batch, torch.device("cpu"), training=True)
-            with kernels():
-                loss = job.objective.loss_sum(model, example)
+    With a `fit`, it runs the kernels that the engine would on a CPU.
+    """
+
+    def traced(model: nn.Module, batch: Batch) -> Trace:
+        cpu, loss_sum = torch.device("cpu"), job.objective.loss_sum
+        if fit:
+            replace(fit, compiled=False).apply(model)
+        with torch.enable_grad(), Trace(len(batch["key"])) as trace:
+            example = job.objective.example(batch, cpu, training=True)
+            loss = _Caller(model, fit, cpu)(loss_sum, example) if fit else loss_sum(model, example)
             loss.backward()
         trace.leave_out([p.grad for p in model.parameters() if p.grad is not None])
         return trace
 
     try:
         with valueless_model(job.card) as model:
-            return traced(model)
+            return traced(model, batch)
     except RuntimeError:
         # A user's model may look at values, as `.item()` and boolean indexing do.
         if job.card.architecture.kind != "custom":
             raise
     with torch.random.fork_rng(devices=[]):
-        return traced(new_model(job.card))
+        return traced(new_model(job.card), select(batch, slice(2)))

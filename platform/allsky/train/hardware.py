@@ -15,8 +15,9 @@ from allsky.train.world import World
 # Accumulation costs no arithmetic and recomputation a third more, so the micro-batch shrinks first.
 # Below this size the device would idle, and blocks are recomputed instead.
 _LEAST_EFFICIENT_MICRO_BATCH = 8
-# For the layers outside the blocks, the backward pass's temporaries, and fragmentation.
-_ACTIVATION_MARGIN = 1.3
+# For the layers outside the blocks, where no pass has been traced.
+_UNTRACED_MARGIN = 1.3
+# The rest is for fragmentation, the libraries' workspaces and DeepSpeed's buckets.
 _USABLE_MEMORY_SHARE = 0.85
 # Compiling takes a minute or two, which a GPU worker wins back from about this many activation
 # values (some minutes of work). On a CPU it would displace `fast_linear_layers`, and lose.
@@ -70,6 +71,50 @@ def state_bytes(parameters: int, dtype: torch.dtype, cluster: ClusterSettings, r
     return parameters * (weights + gradients + optimizer + lowered_weights)
 
 
+@dataclass(frozen=True)
+class Demand:
+    """What a job's objective asks of a worker, from `Cost.demand`."""
+
+    task_samples: int
+    """The size of a step's batch of one task, over all workers. No pass spans two tasks."""
+    sample_bytes: float
+    """The most that a float32 pass holds at once, per sample, with nothing recomputed."""
+
+
+class Memory:
+    """The tensors on one worker's device. The model may be on the meta device."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        dtype: torch.dtype,
+        cluster: ClusterSettings,
+        ranks: int,
+        demand: Demand | None,
+    ) -> None:
+        self.blocks = repeated_blocks(model)
+        self.parameters = sum(parameter.numel() for parameter in model.parameters())
+        self.state_bytes = state_bytes(self.parameters, dtype, cluster, ranks)
+        in_blocks = sum(block.activation_values for block in self.blocks)
+        self.sample_values = demand.sample_bytes / 4 if demand else in_blocks * _UNTRACED_MARGIN
+        self._other_values = max(0, self.sample_values - in_blocks)
+        # Under autocast, norms and the residual stream stay float32.
+        self._value_bytes = 4 if dtype == torch.float32 else 3
+
+    def sample_bytes(self, recomputed: int) -> float:
+        """What each sample of a micro-batch adds, if the first so many blocks are recomputed."""
+        dropped, kept = self.blocks[:recomputed], self.blocks[recomputed:]
+        replayed = max((block.activation_values for block in dropped), default=0)
+        stored = sum(b.input_values for b in dropped) + sum(b.activation_values for b in kept)
+        values = min(self.sample_values, self._other_values + stored + replayed)
+        return self._value_bytes * max(1, values)
+
+    def peak_bytes(self, micro_batch_size: int, recomputed: int) -> float:
+        training = self.state_bytes + micro_batch_size * self.sample_bytes(recomputed)
+        # Every worker builds the whole model before ZeRO-3 shares it out.
+        return max(training, 4 * self.parameters)
+
+
 def fit_to_hardware(
     model: nn.Module,
     train: TrainSettings,
@@ -77,44 +122,55 @@ def fit_to_hardware(
     world: World,
     steps: int,
     free_bytes: int,
+    demand: Demand | None = None,
 ) -> Fit:
-    """Choose whatever the settings leave open. The model may be on the meta device."""
-    dtype, blocks = compute_type(train.precision, world.device), repeated_blocks(model)
-    parameters = sum(parameter.numel() for parameter in model.parameters())
-    state = state_bytes(parameters, dtype, cluster, world.size)
-    # Under autocast, norms and the residual stream stay float32.
-    value_bytes = (4 if dtype == torch.float32 else 3) * _ACTIVATION_MARGIN
-
-    def sample_values(recomputed: int) -> int:
-        dropped, kept = blocks[:recomputed], blocks[recomputed:]
-        replayed = max((block.activation_values for block in dropped), default=0)
-        stored = sum(b.input_values for b in dropped) + sum(b.activation_values for b in kept)
-        return max(1, stored + replayed)
+    """Choose whatever the settings leave open, or refuse what cannot fit."""
+    dtype = compute_type(train.precision, world.device)
+    memory = Memory(model, dtype, cluster, world.size, demand)
+    blocks = len(memory.blocks)
 
     def fitting(recomputed: int) -> int:
-        room = free_bytes * _USABLE_MEMORY_SHARE - state
-        return math.floor(room / (value_bytes * sample_values(recomputed)))
+        room = free_bytes * _USABLE_MEMORY_SHARE - memory.state_bytes
+        return math.floor(room / memory.sample_bytes(recomputed))
 
-    share = math.ceil(train.batch_size / world.size)
+    share = math.ceil((demand.task_samples if demand else train.batch_size) / world.size)
     wanted = min(share, train.micro_batch_size or _LEAST_EFFICIENT_MICRO_BATCH)
     if train.recompute is None:
-        recomputed = next((n for n in range(len(blocks)) if fitting(n) >= wanted), len(blocks))
+        recomputed = next((n for n in range(blocks) if fitting(n) >= wanted), blocks)
     else:
-        recomputed = round(train.recompute * len(blocks))
+        recomputed = round(train.recompute * blocks)
     largest = train.micro_batch_size or fitting(recomputed)
-    if largest < 1:
-        raise UserError(
-            f"{parameters:,} parameters and their optimiser state need {state / 1e9:.1f} GB per "
-            f"worker before any activations, and {free_bytes / 1e9:.1f} GB is free. Use a smaller "
-            "preset, more workers with cluster.zero=3, or cluster.offload=true on GPUs."
-        )
+    micro_batch_size = math.ceil(share / math.ceil(share / max(1, largest)))
+    # A micro-batch that the user chose may use the reserve too.
+    if largest < 1 or memory.peak_bytes(micro_batch_size, recomputed) > free_bytes:
+        raise _too_large(memory, micro_batch_size, recomputed, free_bytes)
 
-    pays = world.device.type != "cpu" and sample_values(0) * share * steps > _COMPILE_FROM_VALUES
+    values = memory.sample_values * train.batch_size / world.size * steps
+    pays = world.device.type != "cpu" and blocks > 0 and values > _COMPILE_FROM_VALUES
     # ZeRO-3 gathers weights in hooks on every layer, each of which would end a compiled graph.
     pays &= cluster.stage(world.size) < 3
     return Fit(
         compute_type=dtype,
-        micro_batch_size=math.ceil(share / math.ceil(share / largest)),
+        micro_batch_size=micro_batch_size,
         recomputed_blocks=recomputed,
         compiled=pays if train.compile is None else train.compile,
+    )
+
+
+def _too_large(memory: Memory, samples: int, recomputed: int, free_bytes: int) -> UserError:
+    if 4 * memory.parameters > free_bytes:
+        way_out = "Use a smaller preset: every worker starts with all of the weights."
+    elif memory.peak_bytes(1, len(memory.blocks)) <= free_bytes * _USABLE_MEMORY_SHARE:
+        way_out = "Leave train.micro_batch_size and train.recompute out, and both will be fitted."
+    else:
+        way_out = (
+            "Use a smaller preset, more workers with cluster.zero=3, or cluster.offload=true on "
+            "GPUs."
+        )
+    return UserError(
+        f"{memory.parameters:,} parameters and their optimiser state need "
+        f"{memory.state_bytes / 1e9:.1f} GB per worker, and a micro-batch of {samples} another "
+        f"{samples * memory.sample_bytes(recomputed) / 1e9:.1f} GB. {free_bytes / 1e9:.1f} GB is "
+        f"free, of which {1 - _USABLE_MEMORY_SHARE:.0%} is kept in reserve. {way_out} "
+        "`allsky plan` shows what fits."
     )
