@@ -21,18 +21,18 @@ from allsky.studies.plan_job import planned_job
 from allsky.train.events import Measured
 from allsky.train.world import World
 
-# The estimate was developed on svtoa-tiny, weathergfm-tiny and weathergfm-vit-paper, so none of
-# those belongs here. Batches and frames are cut until a step takes seconds.
+# The estimate was developed on svtoa-tiny, weathergfm-tiny, and the paper's ViT and UNet, so none
+# of those belongs here. Batches are cut until a step takes seconds.
 _CASES: dict[str, dict[str, Mapping[str, Any]]] = {
     "small": {
         "svtoa-small": {"train.batch_size": 16, "train.steps": 5},
         "weathergfm-radar": {"data.channels": "vil", "train.steps": 16},
-        "weathergfm-unet-paper": {"model.image_px": 128, "train.batch_size": 2, "train.steps": 4},
+        "weathergfm-base-paper": {"train.batch_size": 1},
     },
     "large": {
         "svtoa-base": {"train.batch_size": 8, "train.micro_batch_size": 4, "train.recompute": 1},
         "weathergfm-base": {"train.batch_size": 2},
-        "weathergfm-base-paper": {"train.batch_size": 1},
+        "svtoa-large": {"train.batch_size": 8},
     },
 }
 _EVERY_CASE = {

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 import torch
+from torch import nn
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from allsky.train.cost import Cost, Layout, Operation, Trace, repeated, trace_pass, valueless_model
@@ -50,14 +51,17 @@ def cpu_step_s(cost: Cost, fit: Fit, ranks: int) -> float:
             with valueless_model(job.card), Trace(len(batch["key"])) as decoding:
                 job.objective.example(batch, _CPU, training=True)
             add(decoding, (1 - _KEPT_EXAMPLES / passes) * samples_of_each_task / decoding.samples)
-    accumulation, update = _trace_update(job, fit)
+    with valueless_model(job.card) as model:
+        accumulation, update = _trace_update(model, job, fit)
+        # One call updates all the weights, so no smaller batch makes a smaller one of its kind.
+        _, smaller_update = _trace_update(nn.Linear(2048, 4096), job, fit)
     add(accumulation, passes - 1)
     add(update, 1)
 
     candidates = dict(calls)
     if not all(map(_affordable, calls)):
         smaller = trace_pass(job, repeated(cost.pairs[0], 2), fit)
-        candidates = {**smaller.operations, **calls}
+        candidates = {**smaller.operations, **smaller_update.operations, **calls}
     timed = _time_some(candidates)
     return sum(count * _seconds(operation, timed) for operation, count in calls.items())
 
@@ -73,19 +77,18 @@ def matrix_tflops(device: torch.device, dtype: torch.dtype, side: int = 8192) ->
     return repeats * 2 * side**3 / (time.perf_counter() - started_s) / 1e12
 
 
-def _trace_update(job: Job, fit: Fit) -> tuple[Trace, Trace]:
+def _trace_update(model: nn.Module, job: Job, fit: Fit) -> tuple[Trace, Trace]:
     """Adding a further micro-batch's gradients, and the optimiser's step."""
-    with valueless_model(job.card) as model:
-        with unset_fake_temporarily():  # the optimiser reads a few values as it starts
-            optimizer = Optimizer(model, job.optimizer, World(_CPU), fit.compute_type)
-            optimizer.bind(whole_pieces(model))
+    with unset_fake_temporarily():  # the optimiser reads a few values as it starts
+        optimizer = Optimizer(model, job.optimizer, World(_CPU), fit.compute_type)
+        optimizer.bind(whole_pieces(model))
+    for parameter in model.parameters():
+        parameter.grad = torch.empty_like(parameter)
+    with torch.no_grad(), Trace() as accumulation:
         for parameter in model.parameters():
-            parameter.grad = torch.empty_like(parameter)
-        with torch.no_grad(), Trace() as accumulation:
-            for parameter in model.parameters():
-                parameter.add_(parameter)
-        with Trace() as update:
-            optimizer.step()
+            parameter.add_(parameter)
+    with Trace() as update:
+        optimizer.step()
     return accumulation, update
 
 

@@ -229,7 +229,7 @@ def trace_pass(job: "Job", batch: Batch, fit: Fit | None = None) -> Trace:
     try:
         with valueless_model(job.card) as model:
             return traced(model, batch)
-    except RuntimeError:
+    except Exception:
         # A user's model may look at values, as `.item()` and boolean indexing do.
         if job.card.architecture.kind != "custom":
             raise
