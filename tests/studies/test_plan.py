@@ -2,7 +2,6 @@ import json
 
 import pytest
 import torch
-from support import CPU, MICRO, MICRO_GFM, job_for
 
 from allsky.api.plan import plan
 from allsky.errors import UserError
@@ -11,6 +10,7 @@ from allsky.studies.gpus import find_gpu
 from allsky.studies.plan_job import planned_job
 from allsky.studies.plan_timing import matrix_tflops
 from allsky.train.world import World
+from support import CPU, MICRO, MICRO_GFM, job_for
 
 SHALLOW = {
     "data.store": None,
@@ -22,9 +22,8 @@ ONE_BLOCK = {"model.depth": 1}
 
 
 def test_giant_on_256_gpus(cli):
-    status, out, _ = cli(
-        *"plan svtoa-giant-paper --gpu H100 --gpus 256 --samples 100e6 --price 2 --json".split()
-    )
+    flags = ("--gpu=H100", "--gpus=256", "--samples=100e6", "--price=2", "--json")
+    status, out, _ = cli("plan", "svtoa-giant-paper", *flags)
     giant = json.loads(out)
     assert status == 0
     # The forward pass, with the head on every cell, is 317 GFLOP.

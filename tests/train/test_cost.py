@@ -1,21 +1,22 @@
-from dataclasses import replace
-
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import CPU, MICRO_GFM, card_for, gfm_job, job_for
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from allsky.api.custom import register_model
 from allsky.errors import UserError
 from allsky.models.folder import new_model, weightless_model
+from allsky.models.registered import NETWORKS
 from allsky.models.sizes import SWIN_SIZES
+from allsky.recipes.presets import PRESETS
 from allsky.train.cost import Cost, Trace, parameter_counts, training_flops_per_sample
 from allsky.train.hardware import Demand, Memory, fit_to_hardware
 from allsky.train.settings import ClusterSettings, TrainSettings
 from allsky.train.world import World
+from support import CPU, MICRO_GFM, card_for, gfm_job, job_for
 
 ONE_TASK = {"objective.tasks": "vil-forecast", "train.batch_size": 3}
 HUGE = weightless_model(card_for(**SWIN_SIZES["huge"].model_dump()))
@@ -57,27 +58,26 @@ def test_a_trace_counts_memory_once_and_only_while_it_is_held():
 
 
 class OwnModel(nn.Module):
-    def __init__(self, looks_at_values):
+    def __init__(self, inputs, outputs):
         super().__init__()
-        self.body, self.head = nn.Conv2d(4, 500, 1), nn.Conv2d(500, 2, 1)
-        self.looks_at_values = looks_at_values
+        self.body, self.head = nn.Conv2d(inputs, 500, 1), nn.Conv2d(500, outputs, 1)
 
     def forward(self, x):
-        x = x.nan_to_num()
-        if self.looks_at_values:
-            x = x / max(1, x.max().item())
         return self.head(self.body(x).relu())
 
 
-@pytest.mark.parametrize("looks_at_values", [False, True])
-def test_a_model_without_blocks_is_counted_and_fitted(
-    looks_at_values, event_store, tmp_path, monkeypatch
-):
-    job = gfm_job(event_store, tmp_path, "weathergfm-vit-paper", {"train.batch_size": 64})
-    architecture = job.card.architecture.model_copy(update={"kind": "custom"})
-    job = replace(job, card=job.card.model_copy(update={"architecture": architecture}))
-    for module in ("models.folder", "train.cost"):
-        monkeypatch.setattr(f"allsky.{module}.new_model", lambda _: OwnModel(looks_at_values))
+class ValueReadingModel(OwnModel):
+    def forward(self, x):
+        return super().forward(x / max(1, x.max().item()))
+
+
+@pytest.mark.parametrize("network", [OwnModel, ValueReadingModel])
+def test_a_model_without_blocks_is_counted_and_fitted(network, event_store, tmp_path, request):
+    register_model("counted", network, like="weathergfm-vit-paper")
+    request.addfinalizer(lambda: (PRESETS.pop("counted"), NETWORKS.pop("counted")))
+    job = job_for(
+        event_store, tmp_path, {"train.batch_size": 64}, "counted", {"model.image_px": 16}
+    )
 
     cost, pixels = Cost(job), 16 * 16
     assert parameter_counts(job.card) == (3502, 2500)

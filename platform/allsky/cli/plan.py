@@ -72,7 +72,8 @@ def _print_plan(plan: Mapping[str, Any]) -> None:
     if plan["process_gb"]:
         print(f"Python and its libraries take {plan['process_gb']:.1f} GB more.")
     if plan["step_s"]:
-        rows = [("a step", f"{_duration(plan['step_s'])}, {plan['samples_per_s']:,.1f} samples/s")]
+        rate = _amount(plan["samples_per_s"])
+        rows = [("a step", f"{_duration(plan['step_s'])}, {rate} samples/s")]
         bills = {"a million samples": plan["per_million_samples"], "the run": plan["whole_run"]}
         print()
         print_table(None, rows + [(name, _bill(bill)) for name, bill in bills.items() if bill])

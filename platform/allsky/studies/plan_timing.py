@@ -126,7 +126,7 @@ def _time_in_turn(operations: list[Operation]) -> dict[Operation, float]:
 
     This thread's own clock stands still while other programs have its core.
     """
-    operands = {op: (_filled(op.arguments), dict(_filled(op.keywords))) for op in operations}
+    operands = {op: _made_up((op.arguments, op.keywords), op.bytes > 0) for op in operations}
     timings: dict[Operation, list[float]] = defaultdict(list)
     for _ in range(_ROUNDS):
         results = []
@@ -134,20 +134,22 @@ def _time_in_turn(operations: list[Operation]) -> dict[Operation, float]:
             if sum(timings[operation]) < _REPEAT_BELOW_S:
                 with suppress(RuntimeError, IndexError):  # some kernels refuse made-up values
                     started_s = time.thread_time()
-                    results.append(operation.kernel(*arguments, **keywords))
+                    results.append(operation.kernel(*arguments, **dict(keywords)))
                     timings[operation].append(time.thread_time() - started_s)
     return {operation: min(seconds) for operation, seconds in timings.items() if seconds}
 
 
-def _filled(value: Any) -> Any:
+def _made_up(value: Any, filled: bool) -> Any:
+    """Tensors for `Layout`s. A view reads nothing, and pages that are not filled take no memory."""
     if isinstance(value, tuple):
-        return list(map(_filled, value))
+        return [_made_up(each, filled) for each in value]
     if not isinstance(value, Layout):
         return value
     span = 1 + sum((n - 1) * stride for n, stride in zip(value.shape, value.strides, strict=True))
-    # Zero is a valid index everywhere. A scalar may be the flag that skips the optimiser's step.
-    filling = 0.5 if value.dtype.is_floating_point and value.shape else 0
-    values = torch.full((max(0, span),), filling, dtype=value.dtype)
+    values = torch.empty(max(0, span), dtype=value.dtype)
+    if filled:
+        # Zero is a valid index everywhere. A scalar may be the flag that skips an update.
+        values.fill_(0.5 if value.dtype.is_floating_point and value.shape else 0)
     return values.as_strided(value.shape, value.strides)
 
 

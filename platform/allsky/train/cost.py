@@ -45,12 +45,14 @@ _MORE_FORMULAS: dict[str, Callable[..., int]] = {
 
 
 def parameter_counts(card: ModelCard) -> tuple[int, int]:
-    """All parameters, and those outside top-level modules named `head` or `head_…`."""
+    """All parameters, and those outside top-level modules named `head` or `head_…`.
+
+    A user's own network is the model's `net`, and its top level is the one that counts.
+    """
     counts = {name: p.numel() for name, p in weightless_model(card).named_parameters()}
+    head = (name for name in counts if name.removeprefix("net.").startswith(("head.", "head_")))
     total = sum(counts.values())
-    return total, total - sum(
-        n for name, n in counts.items() if name.startswith(("head.", "head_"))
-    )
+    return total, total - sum(counts[name] for name in head)
 
 
 def training_flops_per_sample(job: "Job") -> float:
