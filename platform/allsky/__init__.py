@@ -4,13 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from allsky.api.custom import register_model
     from allsky.api.models import load
     from allsky.api.scenes import read_scene
     from allsky.errors import UserError
     from allsky.store.dataset import open_store
 
 __version__ = "0.1.0"
-__all__ = ["UserError", "load", "open_store", "read_scene"]
+__all__ = ["UserError", "load", "open_store", "read_scene", "register_model"]
 
 # Imported on first use, since each pulls in seconds of libraries that the others do not need.
 _HOMES = {
@@ -18,6 +19,7 @@ _HOMES = {
     "load": "allsky.api.models",
     "open_store": "allsky.store.dataset",
     "read_scene": "allsky.api.scenes",
+    "register_model": "allsky.api.custom",
 }
 
 

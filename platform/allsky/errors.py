@@ -23,6 +23,17 @@ class UnreadableFile(UserError):
         )
 
 
+class Diverged(UserError):
+    """A run whose loss has left for good."""
+
+    def __init__(self, what: str, way_out: str = "") -> None:
+        super().__init__(what, way_out)
+        self.what, self.way_out = what, way_out
+
+    def __str__(self) -> str:
+        return f"{self.what}, so the run has stopped. {self.way_out}".strip()
+
+
 def listing(names: Iterable[object], most: int = 8) -> str:
     """Join names with commas, cutting a long list short."""
     words = [str(name) for name in names]

@@ -12,7 +12,8 @@ from allsky.bench.inputs import noise_chips
 from allsky.demo.abi import write_scan
 from allsky.errors import UserError
 from allsky.models.card import Scaling
-from allsky.objectives.masked_image import draw_masks, pixel_mask
+from allsky.models.chip_model import pixel_mask
+from allsky.objectives.masked_image import draw_masks
 from allsky.schedule import fixed_rows
 from support import job_for, run_plain
 

@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
+from allsky.models.chip_model import pixel_mask
 from allsky.objectives.augment import crop_boxes, resized_crop
-from allsky.objectives.masked_image import MaskedImage, draw_masks, pixel_mask
+from allsky.objectives.masked_image import MaskedImage, draw_masks
 from allsky.objectives.settings import MaskedImageSettings
 from allsky.schedule import fixed_rows, mix
 from allsky.store.packing import pack

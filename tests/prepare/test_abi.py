@@ -104,6 +104,26 @@ def test_a_bad_file_leaves_no_new_store_and_harms_no_old_one(abi_files, day_scan
     xr.testing.assert_identical(allsky.open_store(store), before)
 
 
+def test_a_scan_that_fails_half_way_is_set_aside_whole_and_taken_once_mended(
+    abi_files, day_scan, tmp_path
+):
+    file = next(day_scan.glob("*C02*"))
+    whole = file.read_bytes()
+    file.write_bytes(whole[:-60_000] + bytes(2000) + whole[-58_000:])
+    write_scan(tmp_path / "later", datetime(2020, 6, 3, 20), size_px=128)
+    inputs, options = (
+        [day_scan, abi_files / "night", tmp_path / "later"],
+        {"allow_missing": ["abi_c02"]},
+    )
+    result = prepare_abi(inputs, tmp_path / "store", **options)
+    assert (result["samples"], result["set_aside"]) == (17, [file.name])
+    file.write_bytes(whole)
+    result = prepare_abi(inputs, tmp_path / "store", **options)
+    assert (result["added"], result["set_aside"]) == (16, [])
+    chips = allsky.open_store(tmp_path / "store").chips
+    np.testing.assert_allclose(chips[17], allsky.read_scene(day_scan)[:, :128, :128], atol=0.0041)
+
+
 def test_chips_that_are_mostly_missing_are_counted_and_left_out(day_scan, tmp_path):
     for path in day_scan.iterdir():
         with netCDF4.Dataset(path, "a") as file:

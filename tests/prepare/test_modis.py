@@ -150,6 +150,16 @@ def test_scans_without_geolocation_are_left_out(tmp_path):
     assert allsky.open_store(tmp_path / "chips.zarr").sizes["chip"] > 2
 
 
+def test_a_damaged_mod03_is_set_aside_and_its_granule_kept(days, tmp_path):
+    (damaged := tmp_path / "MOD03.A2020153.1030.061.1.hdf").write_bytes(b"cut short")
+    result = prepare_modis([days, damaged], tmp_path / "store", bbox=BOX)
+    assert (result["samples"], result["set_aside"]) == (36, [damaged.name])
+
+
+def test_a_sampled_swath_gives_as_many_chips_as_asked(days, tmp_path):
+    assert prepare_modis(days, tmp_path / "store", swath=True, chips=20)["samples"] == 20
+
+
 def test_night_only_input_says_so(cli, tmp_path):
     night = next(real_data("modis/granules").glob("*.0050.*"))
     for mode in ([], ["--swath"]):

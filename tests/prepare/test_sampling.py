@@ -66,7 +66,7 @@ class Scenes(OnePart):
 
 def drawn(sources, chips):
     plan = Plan([Scenes(n) for n in range(sources)], StoreRecord(kind="chips", channels=CHANNELS))
-    plan = sampling.with_sampling(plan, chips, None, None, serial_map, lambda *_: None)
+    plan = sampling.with_sampling(plan, chips, None, None, False, serial_map, lambda *_: None)
     kept = [plan.select(block).samples for source in plan.sources for block in source.blocks()]
     names = ("rare", "lat", "lon", "block_column", "cluster")
     return {name: np.concatenate([samples[name] for samples in kept]) for name in names}
@@ -90,7 +90,7 @@ def test_past_the_pilot_the_count_is_near_and_memory_is_flat(monkeypatch):
             [Scenes(n) for n in range(sources)], StoreRecord(kind="chips", channels=CHANNELS)
         )
         tracemalloc.start()
-        sampling.with_sampling(plan, 1000, None, None, serial_map, lambda *_: None)
+        sampling.with_sampling(plan, 1000, None, None, False, serial_map, lambda *_: None)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.1 * peaks[0]

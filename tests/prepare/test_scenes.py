@@ -15,6 +15,7 @@ from allsky.api.prepare import prepare_scenes
 from allsky.api.train import train
 from allsky.demo.noise import smooth_noise
 from allsky.errors import UserError
+from allsky.sources.satpy_scenes import find_satpy_scenes
 from support import MICRO
 
 TIME = datetime(2021, 3, 1, 12)
@@ -77,6 +78,11 @@ def in_other_units(scene):
     "rewrite",
     [
         as_cube,
+        lambda scene: scene.assign_coords(acq_time=("lat", np.full(256, TIME, "datetime64[s]"))),
+        lambda scene: scene.assign(VIS006=scene.VIS006.assign_attrs(wavelength="0.56-0.71 um")),
+        lambda scene: scene.assign(VIS006=scene.VIS006.assign_attrs(wavelength=[560, 710])),
+        lambda scene: scene.assign(IR_108=scene.IR_108.assign_attrs(units="degK")),
+        lambda scene: scene.assign(quality=(("row", "column"), np.zeros((9, 9)))),
         in_other_units,
         lambda scene: scene.isel(lat=slice(None, None, -1)).transpose("lon", "lat"),
         lambda scene: scene.expand_dims("time"),
@@ -96,6 +102,8 @@ def test_yaml_declares_what_a_file_leaves_unsaid(tmp_path):
         prepared(tmp_path, bare)
     for text, message in [
         ("IR_108: 10.8", "IR_108 has the unit ''"),
+        ("VIS006: 640", "less than 100"),
+        ("VIS006: {wavelength_um: 0.64, unit: K}", "cannot be in K at 0.64"),
         ("IR108: 10.8", "Did you mean 'ir_108'"),
         ("IR_108: {wavelength_um: ten}", "wavelength_um cannot be 'ten'"),
     ]:
@@ -104,6 +112,28 @@ def test_yaml_declares_what_a_file_leaves_unsaid(tmp_path):
             prepared(tmp_path, bare, bands=file)
     file.write_text("ir_108: {wavelength_um: 10.8, unit: K}")
     assert list(prepared(tmp_path, bare, bands=file).unit.values) == ["K"]
+
+
+def test_a_damaged_file_among_others_is_set_aside(tmp_path):
+    for hour in range(3):
+        imager(128).assign_coords(time=TIME.replace(hour=hour)).to_netcdf(tmp_path / f"{hour}.nc")
+    (tmp_path / "1.nc").write_bytes(b"cut short")
+    result = prepare_scenes(tmp_path, tmp_path / "store")
+    assert (result["samples"], result["set_aside"]) == (2, ["1.nc"])
+
+
+def test_satpys_files_count_once_each_and_satellites_stay_apart(tmp_path):
+    for platform, stamp in (
+        ("NP", "2021060180000"),
+        ("NP", "2021061180000"),
+        ("J1", "2021060180000"),
+    ):
+        (tmp_path / f"V{platform}02MOD.A2021060.1200.002.{stamp}.nc").touch()
+    names = sorted(
+        [file.name[:3] + file.name[-16:-9] for file in scene.files]
+        for scene in find_satpy_scenes(tmp_path, "viirs_l1b")
+    )
+    assert names == [["VJ12021060"], ["VNP2021061"]]
 
 
 def test_a_satpy_reader_gives_the_chips_of_our_own(abi_files, chip_store, tmp_path):

@@ -1,3 +1,4 @@
+import os
 import shutil
 from datetime import datetime
 
@@ -10,6 +11,7 @@ import allsky
 from allsky.channels import MODIS
 from allsky.demo.modis import swath, weather, write_granule
 from allsky.errors import UserError
+from allsky.sources.hdf4 import checking
 from allsky.sources.modis_files import find_granules
 from granules import distance_km, real_swath, with_counts
 from support import real_data
@@ -152,6 +154,32 @@ def test_a_truncated_granule_is_named(tmp_path, kept_share):
     file.write_bytes(file.read_bytes()[: int(kept_share * file.stat().st_size)])
     with pytest.raises(UserError, match=f"{file.name} cannot be read"):
         allsky.read_scene(file, allow_missing=["modis_21"])
+
+
+def test_damage_anywhere_is_named_or_harmless(tmp_path):
+    original, random = real_granule("0130").read_bytes(), np.random.default_rng(0)
+    whole = allsky.read_scene(real_granule("0130"), allow_missing=["modis_21"])
+    refused = 0
+    for number, at in enumerate(random.integers(0, len(original) - 512, 30)):
+        file = tmp_path / str(number) / real_granule("0130").name
+        file.parent.mkdir()
+        file.write_bytes(original[:at] + random.bytes(512) + original[at + 512 :])
+        try:
+            assert allsky.read_scene(file, allow_missing=["modis_21"]).equals(whole)
+        except UserError as error:
+            refused += file.name in str(error)
+    assert refused > 20
+
+
+def test_a_check_that_crashes_names_the_file_and_the_next_one_runs(tmp_path):
+    (file := tmp_path / "granule.hdf").touch()
+    with (
+        pytest.raises(UserError, match=r"granule\.hdf.*crashes"),
+        checking(lambda _: os._exit(1), file),
+    ):
+        pass
+    with checking(lambda _: None, file):
+        pass
 
 
 def test_inspect_describes_and_draws_a_granule(cli, tmp_path):

@@ -2,6 +2,7 @@ import json
 import pickle
 import shutil
 from collections import Counter
+from datetime import datetime
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from hypothesis.extra.numpy import arrays
 
 import allsky
 from allsky.api.prepare import prepare_abi
+from allsky.demo.abi import write_scan
 from allsky.errors import UserError
 from allsky.files import exclusive
 from allsky.store import splits
@@ -96,7 +98,11 @@ def test_overlap_needs_the_same_day_and_place_even_across_the_date_line():
 def test_a_feed_of_two_stores_visits_both_and_fewer_samples_lie_within_more(
     chip_store, abi_files, tmp_path
 ):
-    prepare_abi(abi_files / "day", tmp_path / "other", split="train")
+    prepare_abi(abi_files / "day", tmp_path / "leaky", split="train")
+    with pytest.raises(UserError, match="would train on what the other validates"):
+        job_for(chip_store, tmp_path, {"data.store": [str(chip_store), str(tmp_path / "leaky")]})
+    write_scan(tmp_path / "later", datetime(2020, 7, 1, 20), seed=0, size_px=512)
+    prepare_abi(tmp_path / "later", tmp_path / "other", split="train")
     stores = [str(chip_store), str(tmp_path / "other")]
 
     def epoch(samples):
@@ -107,7 +113,7 @@ def test_a_feed_of_two_stores_visits_both_and_fewer_samples_lie_within_more(
 
     whole = epoch(None)
     assert whole.total() == read_record(chip_store).counts["train"] + 16
-    assert max(whole.values()) == 2  # the day's training chips are in both
+    assert max(whole.values()) == 2  # the later scan has the first one's pixels
     assert epoch(5) < epoch(20) < whole
     with pytest.raises(UserError, match="only 42 training"):
         epoch(43)

@@ -121,4 +121,12 @@ def test_a_fit_stays_within_memory_and_only_what_cannot_is_refused(
 def test_a_chosen_micro_batch_that_cannot_fit_is_refused():
     train = TrainSettings(steps=1, batch_size=4096, micro_batch_size=4096)
     with pytest.raises(UserError, match=r"micro-batch of 4096.*Leave train\.micro_batch_size"):
-        fit_to_hardware(HUGE, train, ClusterSettings(workers=0), World(CPU), 1, 40e9)
+        fit_to_hardware(
+            HUGE,
+            train,
+            ClusterSettings(workers=0),
+            World(CPU),
+            1,
+            40e9,
+            Demand(train.batch_size, 3e8),
+        )

@@ -5,10 +5,11 @@ import pytest
 import torch
 
 from allsky.errors import UserError
+from allsky.models.blocks import repeated_blocks
 from allsky.models.folder import weightless_model
 from allsky.models.sizes import SWIN_SIZES
 from allsky.train.events import Checkpointed
-from allsky.train.hardware import fit_to_hardware
+from allsky.train.hardware import Demand, fit_to_hardware
 from allsky.train.job import read_ahead
 from allsky.train.settings import ClusterSettings, TrainSettings
 from allsky.train.world import World, local_device
@@ -116,7 +117,8 @@ def test_less_memory_first_accumulates_then_recomputes_then_refuses():
 
     def fit(gigabytes):
         train, cluster = TrainSettings(steps=1, batch_size=64), ClusterSettings(workers=0)
-        chosen = fit_to_hardware(model, train, cluster, World(CPU), 1, gigabytes * 1e9)
+        demand = Demand(64, 1.3 * 4 * sum(b.activation_values for b in repeated_blocks(model)))
+        chosen = fit_to_hardware(model, train, cluster, World(CPU), 1, gigabytes * 1e9, demand)
         return chosen.micro_batch_size, chosen.recomputed_blocks
 
     assert fit(80) == (64, 0)

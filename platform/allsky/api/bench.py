@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from allsky.api.progress import Progress, silently
+from allsky.api.sweep import sweep
 from allsky.api.train import train
 from allsky.bench.race import Race, Size
 from allsky.errors import UserError, unknown
@@ -19,6 +20,7 @@ BENCHMARKS = (
     "overhead",
     "memory",
     "prepare",
+    "sweep",
     "weathergfm-step",
     "weathergfm-predict",
     "sevir-loader",
@@ -38,7 +40,7 @@ def bench(name: str, size: Size = "small", *, progress: Progress = silently) -> 
             "`pip install -c constraints.txt '.[bench]'`."
         ) from None
     with tempfile.TemporaryDirectory(prefix="allsky-bench-") as folder:
-        results = module.run(Race(size, Path(folder), progress, train))
+        results = module.run(Race(size, Path(folder), progress, train, sweep))
     return {
         "benchmark": name,
         "size": size,

@@ -8,10 +8,9 @@ from typing import Any
 from allsky.errors import UserError, listing
 from allsky.files import absolute, home, picture_path
 from allsky.studies import law as laws
+from allsky.studies.cells import CELLS_FILE
 from allsky.studies.law_rows import flagged
 from allsky.studies.runs_table import read_runs
-
-_CELLS_FILE = "cells.csv"
 
 
 def fit_law(
@@ -28,7 +27,7 @@ def fit_law(
     """
     plot = picture_path(plot) if plot is not None else None
     file = _find_table(source)
-    is_study = file.name == _CELLS_FILE
+    is_study = file.name == CELLS_FILE
     known = {role: role for role in ("parameters", "samples", "loss") if is_study}
     runs, notes = read_runs(file, known | dict(columns or {}))
     law = laws.fit_law(runs, drop_highest=drop_highest)
@@ -46,11 +45,11 @@ def fit_law(
 
 def _find_table(source: str | os.PathLike[str]) -> Path:
     path, studies = absolute(source), home() / "studies"
-    for file in (path, path / _CELLS_FILE, studies / source / _CELLS_FILE):
+    for file in (path, path / CELLS_FILE, studies / source / CELLS_FILE):
         if os.path.isfile(file):  # noqa: PTH113 (Path.is_file raises for an overlong name)
             return file
-    names = sorted(file.parent.name for file in studies.glob(f"*/{_CELLS_FILE}"))
+    names = sorted(file.parent.name for file in studies.glob(f"*/{CELLS_FILE}"))
     raise UserError(
-        f"{source} is not a CSV file, a folder with {_CELLS_FILE} or the name of a study. "
+        f"{source} is not a CSV file, a folder with {CELLS_FILE} or the name of a study. "
         f"Studies: {listing(names) or 'none yet'}."
     )

@@ -12,7 +12,7 @@ from allsky.api.progress import Progress, log, silently
 from allsky.channels import MODIS, parse_names
 from allsky.errors import UserError, listing, unknown
 from allsky.files import Paths, absolute, as_list, require_absent
-from allsky.prepare.fill import Plan, fill_store
+from allsky.prepare.fill import Plan, fill_store, is_settled
 from allsky.prepare.sampling import MAX_CLUSTERS, with_sampling
 from allsky.region import Region
 from allsky.store.record import (
@@ -83,6 +83,13 @@ def prepare_modis(
     region, allowed = Region.parse(bbox), parse_names(allow_missing, MODIS)
     granules, (_, held) = find_granules(inputs), _existing(store)
     plan = plan_modis(granules, region, allowed, swath=swath, composites_folder=folder, held=held)
+    finished = {source.id for source in held if is_settled(source)} & {s.id for s in plan.sources}
+    if folder and (
+        lacking := [day for day in sorted(finished) if not (folder / f"{day}.zarr").exists()]
+    ):
+        log.warning(
+            "No composite is written of %s, which the store already holds.", listing(lacking)
+        )
     return _prepare(plan, out, **options)
 
 
@@ -189,11 +196,14 @@ def _prepare(
     with flat_map_on(workers) as flat_map:
         if chips or clusters:
             held = existing.sampler if existing else None
-            plan = with_sampling(plan, chips, clusters, held, flat_map, progress)
+            rule = split or (existing and existing.split_rule) or plan.empty.split_rule
+            plan = with_sampling(plan, chips, clusters, held, rule == "ground", flat_map, progress)
         added = fill_store(plan, store, split=split, flat_map=flat_map, on_progress=progress)
     description = describe_store(store)
     if unread := description["set_aside"]:
-        log.warning("Set aside, as they cannot be read: %s.", listing(unread))
+        log.warning(
+            "Set aside, as they could not be read when their turn came: %s.", listing(unread)
+        )
     return description | {"added": added}
 
 

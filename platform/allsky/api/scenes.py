@@ -49,4 +49,7 @@ def read_scene(paths: Paths, allow_missing: Iterable[str] = ()) -> "xr.DataArray
             f"These files hold {len(scenes)} {kind} ({listing(scene.id for scene in scenes)}). "
             "Give the files of one."
         )
-    return whole_scene(open_scene(scenes[0], allow_missing))
+    scene = whole_scene(reader := open_scene(scenes[0], allow_missing))
+    for error in getattr(reader, "set_aside", ()):
+        raise error
+    return scene

@@ -11,13 +11,14 @@ from allsky.api.monitor import Monitor
 from allsky.api.progress import Progress, log, silently
 from allsky.channels import describe_match
 from allsky.config import flatten, override
-from allsky.errors import UserError
+from allsky.errors import UserError, listing
 from allsky.files import absolute, exclusive, home, require_absent
 from allsky.models.card import read_card
 from allsky.recipes.assemble import make_job, plan_run, require_same_data
 from allsky.recipes.presets import load_recipe
 from allsky.recipes.recipe import DEMO, Recipe
 from allsky.recipes.state import RunFolder, RunResult, RunState
+from allsky.store.record import read_record
 from allsky.tracking.registry import register
 from allsky.tracking.runs import TrackedRun, code_version, create_run
 from allsky.train.events import Reporter
@@ -31,7 +32,7 @@ def train(
 
     The same `run.name` again resumes that run or, if it has finished, returns its result.
     """
-    recipe = _resolve(
+    recipe = resolve(
         override(preset, changes or {})
         if isinstance(preset, Recipe)
         else load_recipe(str(preset), changes)
@@ -65,7 +66,7 @@ def train(
         return result
 
 
-def _resolve(recipe: Recipe) -> Recipe:
+def resolve(recipe: Recipe) -> Recipe:
     """Give the run a name, and make every path absolute."""
     if recipe.data.store is None:
         raise UserError(
@@ -102,6 +103,13 @@ def _begin(recipe: Recipe, folder: RunFolder) -> RunState:
         log.info("Starting from %s, with its architecture and scaling.", recipe.train.init_from)
         if not card.frames and (inherited := read_card(parent).bands) != card.bands:
             log.info(describe_match(card.bands, inherited))
+        offered = read_record(Path(recipe.data.stores[0])).channels
+        if not (card.frames or recipe.data.channels) and (
+            extra := [n for n in offered if n not in card.channels]
+        ):
+            log.info(
+                "The parent has no %s. To add any, name all bands in data.channels.", listing(extra)
+            )
     run_id = create_run(
         card.name,
         flatten(recipe.model_copy(update={"model": card.architecture})),
@@ -126,9 +134,11 @@ def _execute(recipe: Recipe, state: RunState, folder: RunFolder, report: Reporte
     from allsky.cluster.session import ray_session
 
     with ray_session():
+        from allsky.cluster.resources import place
         from allsky.cluster.trainer import run_on_ray
 
-        run_on_ray(make_job(recipe, state, folder), report, folder.path / "ray")
+        placement = place(recipe.cluster)
+        run_on_ray(make_job(recipe, state, folder).run, placement, report, folder.path / "ray")
 
 
 def _register(run: TrackedRun, folder: RunFolder, resumed_from: int | None) -> RunResult:

@@ -33,7 +33,8 @@ class Race:
     """Empty, and removed afterwards."""
     progress: Callable[[int, int], None]
     train: Callable[..., Any]
-    """`allsky train` as a function, for benchmarks of the whole product."""
+    sweep: Callable[..., Any]
+    """These two commands as functions, for benchmarks of the whole product."""
 
     def rates(
         self, contenders: Mapping[str, Callable[[], float]], rounds: int

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 import typer
 
 from allsky import __version__
-from allsky.cli import download, law, plan, prepare
+from allsky.cli import download, law, plan, prepare, sweep
 from allsky.cli.options import Changes, Json, Model
 from allsky.cli.output import print_fields, print_json, print_table, working
 from allsky.cli.scores import print_evaluation
@@ -72,7 +72,7 @@ def train(
 
 
 def _as_typed(value: object) -> str:
-    if value and isinstance(value, list) and isinstance(value[0], dict):
+    if value and isinstance(value, list) and isinstance(value[0], dict) and "name" in value[0]:
         return f"[{value[0]['name']}, … {len(value)} in all]"
     return "null" if value is None else str(value)
 
@@ -82,21 +82,28 @@ def presets(
     preset: Annotated[str | None, typer.Argument(help="Show every key of this one.")] = None,
     as_json: Json = False,
 ) -> None:
-    """List the presets, or explain every key of one.
+    """List the presets and studies, or explain every key of one.
 
     Example: allsky presets svtoa-tiny
     """
     from allsky.config import explain, flatten
     from allsky.recipes.presets import PRESETS, load_recipe, summary
+    from allsky.studies.catalogue import STUDIES, load_study
 
     if preset:
-        keys = flatten(recipe := load_recipe(preset))
+        keys = flatten(recipe := (load_study if preset.lower() in STUDIES else load_recipe)(preset))
         rows = [(f"{key}={_as_typed(value)}", explain(recipe, key)) for key, value in keys.items()]
         print_json(keys) if as_json else print_table(None, rows)
     elif as_json:
-        print_json({"presets": {name: flatten(recipe) for name, recipe in PRESETS.items()}})
+        print_json(
+            {
+                "presets": {name: flatten(recipe) for name, recipe in PRESETS.items()},
+                "studies": list(STUDIES),
+            }
+        )
     else:
         print_table(None, [(name, summary(recipe)) for name, recipe in PRESETS.items()])
+        print(f"\nStudies, for `allsky sweep`: {', '.join(STUDIES)}")
 
 
 @app.command()
@@ -191,6 +198,7 @@ def export_weights(
     print_fields({"file": str(export_weights(model, out))}, as_json)
 
 
+app.command()(sweep.sweep)
 app.command()(law.fit_law)
 app.command()(plan.plan)
 

@@ -4,6 +4,7 @@ import math
 import time
 from dataclasses import dataclass
 
+import psutil
 import ray
 
 from allsky.errors import UserError
@@ -19,10 +20,19 @@ class Placement:
     cpus_per_worker: float
 
 
-def place(settings: ClusterSettings) -> Placement:
+def take_threads(sharers: int) -> None:
+    """Ray gives a worker one thread, which would leave most of a laptop idle."""
+    import torch
+
+    node = next(n for n in ray.nodes() if n["NodeID"] == ray.get_runtime_context().get_node_id())
+    cores = min(psutil.cpu_count(logical=False) or 1, node["Resources"].get("CPU", 1))
+    torch.set_num_threads(max(1, int(cores // sharers)))
+
+
+def place(settings: ClusterSettings, spare_cpus: float = 0) -> Placement:
     """Wait a bounded time for room for the workers, and give each its share of the CPUs."""
     total = ray.cluster_resources()
-    gpus, cpus = int(total.get("GPU", 0)), total.get("CPU", 0)
+    gpus, cpus = int(total.get("GPU", 0)), total.get("CPU", 0) - spare_cpus
     use_gpu = settings.device == "gpu" or (settings.device == "auto" and gpus > 0)
     workers = settings.workers or (max(1, gpus) if use_gpu else 1)
     if use_gpu and workers > gpus:
@@ -40,7 +50,7 @@ def place(settings: ClusterSettings) -> Placement:
         free = ray.available_resources()
         for share in (1, 0.5, _LEAST_CPUS_PER_WORKER):
             enough_gpus = not use_gpu or free.get("GPU", 0) >= workers
-            if enough_gpus and math.floor(free.get("CPU", 0) / share) >= workers:
+            if enough_gpus and math.floor((free.get("CPU", 0) - spare_cpus) / share) >= workers:
                 return Placement(workers, use_gpu, share)
         if time.monotonic() > deadline_s:
             raise UserError(

@@ -1,34 +1,38 @@
 """Running a job on Ray Train workers, with their events relayed to the driver."""
 
 import logging
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-import psutil
 import ray.train
-import torch
 from ray.train.torch import TorchTrainer, get_device
 from ray.util.queue import Queue
 
 from allsky.cluster.data import stream_batches
-from allsky.cluster.resources import place
+from allsky.cluster.resources import Placement, take_threads
 from allsky.errors import UserError
 from allsky.train.events import Reporter
-from allsky.train.job import Job
+from allsky.train.job import BatchStream
 from allsky.train.world import World
 
+Work = Callable[[World, Reporter, BatchStream], None]
+"""What every worker does, such as `Job.run`."""
 
-def run_on_ray(job: Job, report: Reporter, folder: Path) -> None:
+
+def run_on_ray(
+    work: Work, placement: Placement, report: Reporter, folder: Path, neighbours: int = 1
+) -> None:
     """Train on the cluster that this process is connected to. Ray keeps its notes in `folder`.
 
-    Only the driver reports, so workers need no route to the tracking database.
+    Only the driver reports, so workers need no route to the tracking database. `neighbours`
+    is how many such runs share the cluster.
     """
-    placement = place(job.cluster)
     events = Queue(actor_options={"num_cpus": 0})
     logging.getLogger("ray.train").setLevel(logging.CRITICAL)
     trainer = TorchTrainer(
-        partial(_work, job, events),
+        partial(_work, work, events, neighbours),
         scaling_config=ray.train.ScalingConfig(
             num_workers=placement.workers,
             use_gpu=placement.use_gpu,
@@ -43,7 +47,7 @@ def run_on_ray(job: Job, report: Reporter, folder: Path) -> None:
         except ray.train.WorkerGroupError as error:
             for failure in error.worker_failures.values():
                 if isinstance(failure, UserError):
-                    raise UserError(*failure.args) from None
+                    raise UserError(str(failure)) from None
             raise
         finally:
             events.put(None)
@@ -56,7 +60,7 @@ def _relay(events: Queue, report: Reporter) -> None:
         report(event)
 
 
-def _work(job: Job, events: Queue) -> None:
+def _work(work: Work, events: Queue, neighbours: int) -> None:
     context = ray.train.get_context()
     world = World(
         get_device(),
@@ -64,8 +68,5 @@ def _work(job: Job, events: Queue) -> None:
         context.get_world_size(),
         context.get_local_world_size(),
     )
-    # Ray gives a worker one thread, which would leave most of a laptop idle.
-    node = next(n for n in ray.nodes() if n["NodeID"] == ray.get_runtime_context().get_node_id())
-    cores = min(psutil.cpu_count(logical=False) or 1, node["Resources"]["CPU"])
-    torch.set_num_threads(max(1, int(cores // world.local_size)))
-    job.run(world, events.put if world.rank == 0 else lambda _: None, stream_batches)
+    take_threads(neighbours * world.local_size)
+    work(world, events.put if world.rank == 0 else lambda _: None, stream_batches)

@@ -15,11 +15,11 @@ from allsky.inference.evaluation import Evaluation, require_samples, usual_notes
 from allsky.metrics.intervals import GroupSums
 from allsky.metrics.ssim import MARGIN_PX, ssim_map
 from allsky.models.card import Scaling
+from allsky.models.chip_model import ChipModel, pixel_mask
 from allsky.models.folder import load_model
 from allsky.models.kernels import fast_linear_layers
-from allsky.models.svtoa import SatVision
 from allsky.objectives.augment import decode
-from allsky.objectives.masked_image import draw_masks, pixel_mask
+from allsky.objectives.masked_image import draw_masks
 from allsky.schedule import Batch, mix, select
 from allsky.store import splits
 from allsky.store.arrays import StoreReader
@@ -48,7 +48,7 @@ def evaluate_reconstruction(
 ) -> Evaluation:
     """Score a model on one split of a chip store."""
     model = load_model(folder).to(local_device())
-    assert isinstance(model, SatVision)
+    assert isinstance(model, ChipModel)
     card, record = model.card, read_finished_record(store)
     places = locate(card.bands, record.bands, f"The store {store}")
     feed = StoredChips(StoreReader(store), record.counts, places)
@@ -96,7 +96,7 @@ def _groups(batch: Batch, by_day: bool) -> np.ndarray:
 
 
 @torch.no_grad()
-def _statistics(model: SatVision, batch: Batch) -> dict[str, np.ndarray]:
+def _statistics(model: ChipModel, batch: Batch) -> dict[str, np.ndarray]:
     """For each method, (chip, light, channel, metric, 2): a sum and a count."""
     device = model.scale.device
     low, span = (

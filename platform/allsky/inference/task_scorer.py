@@ -56,6 +56,8 @@ class TaskScorer:
     protocol: Protocol
     strategy: Strategy
     batch_size: int
+    with_baselines: bool = True
+    with_spread: bool = True
 
     @cached_property
     def model(self) -> FrameModel:
@@ -79,6 +81,8 @@ class TaskScorer:
     def _methods(self, task: Task) -> dict[str, Method]:
         model = self.model
         methods = {"model": model.saved_network(task.name, self.strategy)}
+        if not self.with_baselines:
+            return methods
         twins = [
             other
             for other in model.frames.tasks
@@ -97,7 +101,12 @@ class TaskScorer:
         (task, places), model = stretch, self.model
         windows, methods = self.windows(task), self._methods(task)
         varied = []
-        if model.takes_prompts and places.start < SPREAD_SAMPLES and self.protocol == "pooled":
+        if (
+            self.with_spread
+            and model.takes_prompts
+            and places.start < SPREAD_SAMPLES
+            and self.protocol == "pooled"
+        ):
             prompts = range(len(model.saved_prompts(task.name, "random")[0]))
             varied = [model.saved_network(task.name, "random", number) for number in prompts]
 

@@ -11,6 +11,8 @@ from torch import Tensor
 from allsky.errors import UserError, listing
 from allsky.files import require_absent, staged
 from allsky.models.card import CARD_FILE, ModelCard, read_card
+from allsky.models.chip_model import ChipModel
+from allsky.models.custom import custom_model
 from allsky.models.frames import FrameModel
 from allsky.models.gfm import InContextGfm
 from allsky.models.gfm_paper import MaskedGfm
@@ -19,13 +21,14 @@ from allsky.models.svtoa import SatVision
 
 WEIGHTS_FILE = "model.safetensors"
 PROMPTS_FILE = "prompts.safetensors"
-Model = SatVision | FrameModel
+Model = ChipModel | FrameModel
 _CLASSES: dict[str, Callable[[ModelCard], Model]] = {
     "svtoa": SatVision,
     "weathergfm": InContextGfm,
     "weathergfm-paper": MaskedGfm,
     "vit": Vit,
     "unet": Unet,
+    "custom": custom_model,
 }
 
 
@@ -42,9 +45,13 @@ def weightless_model(card: ModelCard) -> Model:
 
 def model_with(card: ModelCard, weights: Mapping[str, Tensor], origin: object) -> Model:
     """The model with exactly these weights."""
-    model = weightless_model(card)
-    require_same_tensors(weights, model.state_dict(), origin)
-    model.load_state_dict(weights, assign=True)
+    if card.architecture.kind == "custom":  # built for real, for its buffers and tied weights
+        with torch.random.fork_rng(devices=[]):
+            model = new_model(card)
+    else:
+        model = weightless_model(card)
+    require_same_tensors(weights, dict(model.named_parameters()), origin)
+    model.load_state_dict(weights, strict=False, assign=next(model.parameters()).is_meta)
     return model
 
 

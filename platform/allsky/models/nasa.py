@@ -15,9 +15,10 @@ from allsky.channels import MODIS, bands_of, channel, locate
 from allsky.config import describe
 from allsky.errors import UserError
 from allsky.models.card import ModelCard, Scaling
+from allsky.models.chip_model import CELL_PX, SIDE, SLOTS
 from allsky.models.folder import require_same_tensors, weightless_model
 from allsky.models.sizes import SwinSize
-from allsky.models.svtoa import CELL_PX, SIDE, SLOTS, SatVision
+from allsky.models.svtoa import SatVision
 from allsky.models.windows import PositionBias
 
 CHECKPOINT_FILE = "mp_rank_00_model_states.pt"

@@ -128,8 +128,25 @@ class UnetSize(FrameSize):
         return f"single-task UNet of width {self.width}"
 
 
+class CustomSize(FrameSize):
+    """A user's own network, from `allsky.register_model`."""
+
+    kind: Literal["custom"] = "custom"
+    name: str
+    code: str
+    """A digest of its class, so that an edited network never resumes as the old one."""
+    width: int | None = Field(None, ge=1, le=65536)
+    depth: Count | None = None
+    """These two are passed to the network if they are set."""
+
+    @property
+    def summary(self) -> str:
+        return f"network '{self.name}'"
+
+
 Architecture = Annotated[
-    SwinSize | InContextSize | MaskedGfmSize | VitSize | UnetSize, Field(discriminator="kind")
+    SwinSize | InContextSize | MaskedGfmSize | VitSize | UnetSize | CustomSize,
+    Field(discriminator="kind"),
 ]
 
 GFM_SIZES = {

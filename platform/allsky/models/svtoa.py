@@ -1,37 +1,14 @@
-"""SatVision-TOA: the encoder and its reconstruction head, with physical units in and out.
-
-Masks hide cells of 8 × 8 pixels. Each of the 4 × 4 final tokens covers 4 × 4 cells, and a cell's
-place within its token is its slot.
-"""
+"""SatVision-TOA: the encoder and its reconstruction head, with physical units in and out."""
 
 import torch
 from torch import Tensor, nn
 
 from allsky.channels import match
-from allsky.errors import UserError
 from allsky.models.card import ModelCard
+from allsky.models.chip_model import CELL_PX, SIDE, SLOTS, ChipModel, to_cells
 from allsky.models.sizes import SwinSize
 from allsky.models.swin import SwinEncoder
 from allsky.store.packing import CHIP_PX
-
-CELL_PX = 8
-CELLS = CHIP_PX // CELL_PX
-SIDE = 4
-"""Tokens along a chip, and cells along a token."""
-SLOTS = SIDE * SIDE
-
-
-def to_cells(images: Tensor) -> Tensor:
-    """A view of (B, channels, y, x) as (slot y, slot x, B, token y, token x, channels, y, x)."""
-    grid = images.unflatten(3, (SIDE, SIDE, -1)).unflatten(2, (SIDE, SIDE, -1))
-    return grid.permute(3, 6, 0, 2, 5, 1, 4, 7)
-
-
-def pick_cells(images: Tensor, tokens: Tensor) -> Tensor:
-    """(slot, n, channels, y, x): the cells of `tokens` (slot, n), numbered across the batch."""
-    slot = torch.arange(SLOTS, device=tokens.device)[:, None]
-    sample, token = tokens // SLOTS, tokens % SLOTS
-    return to_cells(images)[slot // SIDE, slot % SIDE, sample, token // SIDE, token % SIDE]
 
 
 class CellHead(nn.Module):
@@ -51,21 +28,12 @@ class CellHead(nn.Module):
         return torch.baddbmm(self.bias, features, self.weight).unflatten(2, (-1, CELL_PX, CELL_PX))
 
 
-class SatVision(nn.Module):
-    """Takes chips (B, channels, 128, 128) in percent and kelvin, with NaN for missing pixels."""
-
-    offset: Tensor
-    scale: Tensor
-
+class SatVision(ChipModel):
     def __init__(self, card: ModelCard) -> None:
-        super().__init__()
-        self.card = card
+        super().__init__(card)
         assert isinstance(card.architecture, SwinSize)
         self.encoder = SwinEncoder(card.architecture, len(card.channels))
         self.head = CellHead(self.encoder.out_width, len(card.channels))
-        for name, values in card.scaling:
-            per_channel = torch.tensor(values, device="cpu").view(-1, 1, 1)
-            self.register_buffer(name, per_channel, persistent=False)
 
     @torch.no_grad()
     def inherit(self, parent: "SatVision") -> None:
@@ -111,21 +79,5 @@ class SatVision(nn.Module):
     def _features(
         self, x: Tensor, mask: Tensor | None = None, draws: Tensor | None = None
     ) -> Tensor:
-        x = torch.as_tensor(x, dtype=torch.float32, device=self.scale.device)
-        if x.shape[1:] != (len(self.scale), CHIP_PX, CHIP_PX):
-            raise UserError(
-                f"The input has shape {tuple(x.shape)}, and this model takes (batch, "
-                f"{len(self.scale)}, {CHIP_PX}, {CHIP_PX}), in the order of `model.card.channels`."
-            )
-        if mask is not None:
-            mask = torch.as_tensor(mask, dtype=torch.bool, device=x.device)
-            if mask.shape != (len(x), CELLS, CELLS):
-                raise UserError(
-                    f"The mask has shape {tuple(mask.shape)}, and must be ({len(x)}, {CELLS}, "
-                    f"{CELLS}): one value per {CELL_PX} × {CELL_PX} cell, True where hidden."
-                )
-        scaled = (x - self.offset).div_(self.scale).nan_to_num_(0.0, 0.0, 0.0)
-        return self.encoder(scaled, mask, draws)
-
-    def _physical(self, scaled: Tensor) -> Tensor:
-        return torch.addcmul(self.offset, scaled.float(), self.scale)
+        scaled = self._scaled(x)
+        return self.encoder(scaled, None if mask is None else self._mask_for(x, mask), draws)

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from allsky.channels import nearest
 from allsky.models.card import ModelCard, Scaling
+from allsky.models.chip_model import CELLS, SIDE, SLOTS, ChipModel, pick_cells, pixel_mask
 from allsky.models.sizes import SwinSize
-from allsky.models.svtoa import CELL_PX, CELLS, SIDE, SLOTS, SatVision, pick_cells
 from allsky.objectives.augment import crop_boxes, decode, resized_crop
 from allsky.objectives.base import Objective, to_device
 from allsky.objectives.settings import MaskedImageSettings
@@ -25,11 +25,6 @@ def draw_masks(keys: np.ndarray, ratio: float) -> np.ndarray:
     """(sample, 16, 16), True for the hidden cells, of which every sample has equally many."""
     ranks = uniform(keys, "mask", CELLS**2).argsort(axis=1)
     return (ranks < math.ceil(ratio * CELLS**2)).reshape(-1, CELLS, CELLS)
-
-
-def pixel_mask(mask: Tensor) -> Tensor:
-    """From (B, 16, 16) to (B, 1, 128, 128)."""
-    return mask.repeat_interleave(CELL_PX, dim=1).repeat_interleave(CELL_PX, dim=2)[:, None]
 
 
 def _hidden_tokens(hidden: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -60,7 +55,6 @@ class MaskedImage(Objective):
     """The loss is in the paper's units, whatever scaling the model uses inside."""
 
     def __init__(self, settings: MaskedImageSettings, card: ModelCard) -> None:
-        assert isinstance(card.architecture, SwinSize)
         self.settings, self.card, self.size = settings, card, card.architecture
         ranges = np.array(Scaling.released(card.bands).scale, np.float32)
         self._channel_weights = 1 / ranges[:, None, None]
@@ -71,11 +65,12 @@ class MaskedImage(Objective):
         if training and self.settings.min_crop_area < 1:
             boxes = crop_boxes(keys, self.settings.min_crop_area)
             chips = resized_crop(chips, to_device(boxes, device))
-        if training and self.size.drop_path:
+        if training and isinstance(self.size, SwinSize) and self.size.drop_path:
             branches = 2 * sum(self.size.depths)
             draws = to_device(uniform(keys, "drop", branches).astype(np.float32), device)
 
-        mask = draw_masks(keys, self.settings.mask_ratio)
+        ratio = self.settings.mask_ratio
+        mask = draw_masks(keys, ratio if training else self.settings.val_mask_ratio or ratio)
         listed, padding = _hidden_tokens(mask & (batch["weight"] > 0)[:, None, None])
         tokens = to_device(listed, device)
         targets = pick_cells(chips, tokens)
@@ -91,7 +86,7 @@ class MaskedImage(Objective):
             count=weights.count_nonzero(),
         )
 
-    def loss_sum(self, model: SatVision, example: MaskedChips) -> Tensor:
+    def loss_sum(self, model: ChipModel, example: MaskedChips) -> Tensor:
         cells = model.predict_cells(
             example.chips, example.mask, example.tokens, example.drop_path_draws
         )
@@ -105,7 +100,7 @@ class MaskedImage(Objective):
         smooth = (errors * (plain / self.settings.smoothing).clamp_(-1, 1)).sum()
         return plain.abs().sum() + (smooth - smooth.detach())
 
-    def picture(self, model: SatVision, example: MaskedChips) -> Picture:
+    def picture(self, model: ChipModel, example: MaskedChips) -> Picture:
         chips, mask = example.chips[:_PICTURED_CHIPS], example.mask[:_PICTURED_CHIPS]
         output, hidden = model.reconstruct(chips, mask), pixel_mask(mask)
         images = {

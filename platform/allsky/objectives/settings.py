@@ -17,6 +17,8 @@ class MaskedImageSettings(Settings):
     kind: Literal["masked-image"] = "masked-image"
     mask_ratio: float = Field(0.6, gt=0, le=0.99)
     """The share of the 256 cells that is hidden, rounded up."""
+    val_mask_ratio: float | None = Field(None, gt=0, le=0.99)
+    """The same in validation, so that runs at different ratios compare. Default: `mask_ratio`."""
     smoothing: float = Field(0.005, ge=0, le=1)
     """L1's gradient is made continuous within this error, in scaled units. 0: the paper's loss."""
     min_crop_area: float = Field(0.67, gt=0, le=1)

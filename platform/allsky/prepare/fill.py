@@ -19,6 +19,7 @@ from allsky.store.record import SPLITS, Source, Split, SplitRule, StoreRecord
 from allsky.store.writer import StoreWriter, writing
 
 MAX_SET_ASIDE_SHARE = 0.05
+NOT_DRAWN = "not drawn"
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,7 @@ def fill_store(
         assignment = split or _rule(store, plan.empty)
         pending = _not_yet_held(store, plan.sources, assignment)
         parts = [part for source in pending for part in source.parts]
-        outputs = flat_map(partial(_blocks_then_none, plan.select), parts)
+        outputs = flat_map(partial(_blocks_then_none, plan.select, assignment == "ground"), parts)
         parts_done = count(1)
 
         def blocks_of(source: SampleSource) -> Iterator[Block]:
@@ -127,18 +128,22 @@ def fill_store(
         return store.length - length_before
 
 
-def read_part(part: Part) -> Iterator[Block]:
+def read_part(part: Part, by_ground: bool) -> Iterator[Block]:
     """A part's blocks, as far as its files can be read."""
     try:
-        yield from part()
+        for block in part():
+            if by_ground and len(block):
+                on_a_grid = block.samples["grid"] != splits.NO_GRID
+                block = block.where(on_a_grid, "on the ground of two splits, or unplaced")
+            yield block
     except UnreadableFile as error:
         yield Block(set_aside=(error,))
 
 
 def _blocks_then_none(
-    select: Callable[[Block], Block] | None, part: Part
+    select: Callable[[Block], Block] | None, by_ground: bool, part: Part
 ) -> Iterator[Block | None]:
-    for block in read_part(part):
+    for block in read_part(part, by_ground):
         yield select(block) if select and len(block) else block
     yield None
 
@@ -168,11 +173,15 @@ def _rule(store: StoreWriter, proposed: StoreRecord) -> SplitRule:
     return store.record.split_rule or proposed.split_rule
 
 
+def is_settled(source: Source) -> bool:
+    """A source that gave nothing is tried again, since its files may have been mended."""
+    return any(source.counts.values()) or (NOT_DRAWN in source.skipped and not source.set_aside)
+
+
 def _not_yet_held(
     store: StoreWriter, sources: Sequence[SampleSource], assignment: Split | SplitRule
 ) -> list[SampleSource]:
-    # A source that gave nothing is tried again, since its files may have been mended.
-    held = {source.id: source for source in store.sources if any(source.counts.values())}
+    held = {source.id: source for source in store.sources if is_settled(source)}
     for source, old in ((source, held[source.id]) for source in sources if source.id in held):
         if old.split != assignment:
             raise UserError(
@@ -196,9 +205,6 @@ def _write_source(
     missing_channels: dict[str, None] = {}
     footprints, synthetic = [], False
     for block in blocks:
-        if assignment == "ground" and len(block):
-            on_a_grid = block.samples["grid"] != splits.NO_GRID
-            block = block.where(on_a_grid, "on the ground of two splits, or unplaced")
         skipped.update(block.skipped)
         repaired.update(block.repaired)
         set_aside |= {error.file.name: error.reason for error in block.set_aside}
@@ -212,6 +218,9 @@ def _write_source(
             places = {name: v[seen] for name, v in block.samples.items() if v.ndim == 1}
             spared_grid = int(places["grid"][0]) if assignment == "ground" else None
             footprints.append(splits.footprint(places, spared_grid))
+    if len(source.parts) == 1 and set_aside.keys() & {Path(file).name for file in source.files}:
+        store.discard_source()  # so that it is read again, whole, once its file is mended
+        footprints, skipped = [], Counter()
     store.end_source(
         Source(
             id=source.id,

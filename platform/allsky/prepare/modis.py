@@ -14,7 +14,7 @@ from allsky.channels import MODIS
 from allsky.errors import UnreadableFile, UserError, listing
 from allsky.prepare.chips import cut, side_by_side, split_rule, usable
 from allsky.prepare.composite import MAX_SOLAR_ZENITH_DEGREES, Composite, Window, probes
-from allsky.prepare.fill import Block, OnePart, Part, Plan
+from allsky.prepare.fill import Block, OnePart, Part, Plan, is_settled
 from allsky.region import Region
 from allsky.sources.modis_files import Granule, granule_of
 from allsky.store import composites, splits
@@ -88,11 +88,12 @@ class Swath(OnePart):
         if unused := list(_why_unused(self.granule, self.region)):
             yield from unused
             return
-        for block in cut(ModisReader(self.granule, self.allow_missing)):
+        for block in cut(reader := ModisReader(self.granule, self.allow_missing)):
             if len(block):
                 daylit = block.samples["solar_zenith"] < MAX_SOLAR_ZENITH_DEGREES
                 block = block.where(daylit, f"chips that did not pass {_DAYLIGHT_RULE}")
             yield _in_region(block, self.region)
+        yield Block(set_aside=reader.set_aside)
 
 
 @dataclass(frozen=True)
@@ -135,6 +136,7 @@ class Day:
                     reader = ModisReader(granule, self.allow_missing, scans)
                     composite = composite or Composite(window)
                     composite.add(reader)
+                    yield Block(set_aside=reader.set_aside)
                     synthetic, missing = (
                         synthetic or reader.synthetic,
                         missing | {*reader.missing_channels},
@@ -187,7 +189,8 @@ class Day:
 def _keeping(folder: Path, day: Day, blocks: Iterator[Block]) -> Iterator[Block]:
     """Pass a day's blocks on, and write its composite from them."""
     windows, path = Window.covering(day.region), folder / f"{day.id}.zarr"
-    digest = hashlib.sha256(repr((windows, [file.name for file in day.files])).encode())
+    files = [(file.name, file.lstat().st_size, file.lstat().st_mtime_ns) for file in day.files]
+    digest = hashlib.sha256(repr((windows, files)).encode())
     made_from = f"{len(day.files)} MODIS L1B granules, list {digest.hexdigest()[:16]}"
     if composites.holds(path, made_from):
         yield from blocks
@@ -203,7 +206,7 @@ def _keeping(folder: Path, day: Day, blocks: Iterator[Block]) -> Iterator[Block]
 
 
 def _require_same_granules(days: Sequence[Day], held: Sequence[Source]) -> None:
-    finished = {source.id: source for source in held if any(source.counts.values())}
+    finished = {source.id: source for source in held if is_settled(source)}
     for day in (day for day in days if day.id in finished):
         used = {granule_of(Path(name)).id for name in finished[day.id].files}
         if late := [granule.file.name for granule in day.granules if granule.id not in used]:

@@ -15,7 +15,7 @@ import numpy as np
 from allsky.channels import Channel
 from allsky.maps import FlatMap
 from allsky.prepare.cover import cover_features
-from allsky.prepare.fill import Block, Part, Plan, read_part
+from allsky.prepare.fill import NOT_DRAWN, Block, Part, Plan, read_part
 from allsky.schedule import mix, uniform
 from allsky.store.record import Sampler
 
@@ -36,13 +36,14 @@ def with_sampling(
     chips: int | None,
     clusters: int | None,
     held: Sampler | None,
+    by_ground: bool,
     flat_map: FlatMap,
     on_progress: Callable[[int, int, str], None],
 ) -> Plan:
     """The plan that labels every chip and keeps about `chips`. `held` is the store's sampler."""
     clusters, bands = clusters or DEFAULT_CLUSTERS, plan.empty.bands
     if held is None:
-        pilot, share = _pilot(plan, flat_map, on_progress)
+        pilot, share = _pilot(plan, by_ground, flat_map, on_progress)
         if not pilot:
             return plan  # which gives no chip either, and says why
         features, quadrant, random = map(np.concatenate, zip(*pilot, strict=True))
@@ -55,7 +56,7 @@ def with_sampling(
 
 
 def _pilot(
-    plan: Plan, flat_map: FlatMap, on_progress: Callable[[int, int, str], None]
+    plan: Plan, by_ground: bool, flat_map: FlatMap, on_progress: Callable[[int, int, str], None]
 ) -> tuple[list[Candidates], float]:
     """The candidates of some random parts, and the share of all parts that those are."""
     keyed = [
@@ -66,7 +67,9 @@ def _pilot(
     parts = [part for _, part in sorted(keyed, key=lambda pair: pair[0])]
     pilot: list[Candidates] = []
     count = 0
-    for done, found in enumerate(flat_map(partial(_describe, plan.empty.bands), parts), start=1):
+    for done, found in enumerate(
+        flat_map(partial(_describe, plan.empty.bands, by_ground), parts), start=1
+    ):
         pilot += found
         count += sum(len(features) for features, _, _ in found)
         on_progress(max(count, done * PILOT_CHIPS // len(parts)), PILOT_CHIPS, "finding clusters")
@@ -75,8 +78,8 @@ def _pilot(
     return pilot, 1.0
 
 
-def _describe(bands: Sequence[Channel], part: Part) -> Iterator[list[Candidates]]:
-    yield [candidates(block.samples, bands) for block in read_part(part) if len(block)]
+def _describe(bands: Sequence[Channel], by_ground: bool, part: Part) -> Iterator[list[Candidates]]:
+    yield [candidates(block.samples, bands) for block in read_part(part, by_ground) if len(block)]
 
 
 def candidates(samples: dict[str, np.ndarray], bands: Sequence[Channel]) -> Candidates:
@@ -138,7 +141,5 @@ def _drawn(sampler: Sampler, bands: Sequence[Channel], block: Block) -> Block:
     cluster, priority = judge(sampler, candidates(block.samples, bands))
     labelled = replace(block, samples=block.samples | {"cluster": cluster})
     return (
-        labelled
-        if sampler.level is None
-        else labelled.where(priority <= sampler.level, "not drawn")
+        labelled if sampler.level is None else labelled.where(priority <= sampler.level, NOT_DRAWN)
     )

@@ -12,6 +12,7 @@ from allsky.errors import UnreadableFile
 from allsky.prepare.chips import cut, split_rule
 from allsky.prepare.fill import Block, OnePart, Plan
 from allsky.sources.bands import Choice, Declaration, Offer, choose_bands
+from allsky.sources.cf_scenes import CfScene
 from allsky.sources.scene import SceneReader
 from allsky.store.record import StoreRecord
 
@@ -65,6 +66,9 @@ def plan_scenes(
     surveys = surveys or [scenes[0].offers()]
     offers = {offer.variable: offer for found, _ in reversed(surveys) for offer in found}
     choices = choose_bands(list(offers.values()), surveys[0][1], declarations, channels)
+    # A file may hold other images too, on grids of their own.
+    chosen = {choice.variable for choice in choices}
+    scenes = [s for s in scenes if not isinstance(s, CfScene) or chosen & s.frames.keys()]
     bands = [choice.band for choice in choices]
     record = StoreRecord(
         kind="chips",

@@ -1,16 +1,18 @@
 """From a recipe and its store to a job, with every check that can be made before training."""
 
+from itertools import chain, combinations
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
 from allsky.errors import UserError, listing
 from allsky.models.card import ModelCard, read_card
-from allsky.models.sizes import SwinSize
+from allsky.objectives.settings import MaskedImageSettings
 from allsky.recipes import chips, events
 from allsky.recipes.recipe import Recipe
 from allsky.recipes.state import RunFolder, RunState
 from allsky.store import splits
+from allsky.store.feeds import Feed
 from allsky.store.record import (
     Stores,
     read_finished_record,
@@ -25,7 +27,7 @@ if TYPE_CHECKING:
 
 def _family(recipe: Recipe) -> ModuleType:
     """Each gives a `STORE_KIND`, and `card_fields`, `feed` and `objective`."""
-    return chips if isinstance(recipe.model, SwinSize) else events
+    return chips if isinstance(recipe.objective, MaskedImageSettings) else events
 
 
 def _stores(recipe: Recipe) -> Stores:
@@ -50,7 +52,15 @@ def plan_run(recipe: Recipe, parent_folder: Path | None) -> RunState:
     parent = read_card(parent_folder) if parent_folder else None
     inheriting = _with_architecture_of(parent, recipe) if parent else recipe
 
-    sources = [source for store in stores.items() for source in read_sources(*store)]
+    held = {path: read_sources(path, record) for path, record in stores.items()}
+    for one, other in combinations(stores, 2):
+        one_imager = set(stores[one].channels) & set(stores[other].channels)
+        if one_imager and (day := splits.may_share_pixels(held[one], held[other])):
+            raise UserError(
+                f"{one} and {other} both hold the same ground on {day}, split in different ways, "
+                "so one would train on what the other validates. Prepare it into one store."
+            )
+    sources = list(chain(*held.values()))
     footprints = [box for source in sources for box in source.footprints]
     undated = any(not s.footprints and s.counts["train"] + s.counts["val"] for s in sources)
     card = ModelCard(
@@ -64,6 +74,10 @@ def plan_run(recipe: Recipe, parent_folder: Path | None) -> RunState:
         recipe=recipe.model_dump(mode="json"),
         **_family(recipe).card_fields(inheriting, stores, parent),
     )
+    if card.architecture.kind == "custom":
+        from allsky.models.custom import require_trainable
+
+        require_trainable(card)
     available = _family(recipe).feed(recipe, card, stores).available_samples
     if (recipe.data.samples or 0) > available:
         raise UserError(
@@ -72,6 +86,20 @@ def plan_run(recipe: Recipe, parent_folder: Path | None) -> RunState:
         )
     counts = [record.counts for record in records]
     return RunState(recipe=recipe, card=card, counts=counts, parent_folder=parent_folder)
+
+
+def _feed(recipe: Recipe) -> Feed:
+    card = plan_run(recipe, None).card
+    return _family(recipe).feed(recipe, card, _stores(recipe))
+
+
+def available_samples(recipe: Recipe) -> int:
+    """How many distinct samples a recipe could train on."""
+    return _feed(recipe).available_samples
+
+
+def total_steps(recipe: Recipe) -> int:
+    return recipe.train.steps or recipe.train.total_steps(_feed(recipe).training_samples)
 
 
 def _with_architecture_of(parent: ModelCard, recipe: Recipe) -> Recipe:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from allsky.config import dotted, override, read_yaml
 from allsky.errors import UserError, unknown
@@ -24,6 +24,9 @@ from allsky.objectives.settings import (
 from allsky.recipes.recipe import DEMO, DataSettings, Recipe
 from allsky.tasks import ONE_CHANNEL_TASKS, SEVIR_TASKS, SEVIR_UNSEEN_TASKS
 from allsky.train.settings import OptimizerSettings, TrainSettings
+
+T = TypeVar("T")
+R = TypeVar("R", bound=Recipe)
 
 
 def _svtoa(size: str, train: TrainSettings, store: str | None = None) -> Recipe:
@@ -138,27 +141,36 @@ def summary(recipe: Recipe) -> str:
 
 def load_recipe(preset: str, changes: Mapping[str, Any] | None = None) -> Recipe:
     """A preset, or a YAML file of changes to the preset that it names, with further changes."""
+    recipe, layers = named_or_written(preset, PRESETS, changes, "preset")
+    return changed(recipe, *layers)
+
+
+def named_or_written(
+    name: str, table: Mapping[str, T], changes: Mapping[str, Any] | None, kind: str
+) -> tuple[T, list[dict[str, Any]]]:
+    """The entry that a name or a YAML file picks, with the file's changes and the given ones."""
     changes = dict(changes or {})
     if "preset" in changes:
-        raise UserError("The preset is the first argument, and cannot be set as a key.")
-    file = Path(preset).expanduser()
-    if preset.lower() in PRESETS:
-        return _changed(PRESETS[preset.lower()], changes)
+        raise UserError(f"The {kind} is the first argument, and `preset` cannot be set as a key.")
+    file = Path(name).expanduser()
+    if name.lower() in table:
+        return table[name.lower()], [changes]
     if not file.is_file():
         if file.suffix.lower() in (".yaml", ".yml"):
-            raise UserError(f"{preset} does not exist.")
-        raise unknown("preset", preset, PRESETS)
-
+            raise UserError(f"{name} does not exist.")
+        raise unknown(kind, name, table)
     written = read_yaml(file)
     base = written.pop("preset", None)
     if not isinstance(base, str):
-        raise UserError(f"{file} must name the preset that it changes, as in `preset: svtoa-tiny`.")
-    if base.lower() not in PRESETS:
-        raise unknown("preset", base, PRESETS)
-    return _changed(PRESETS[base.lower()], written, changes)
+        raise UserError(
+            f"{file} must name the {kind} that it changes, as in `preset: {next(iter(table))}`."
+        )
+    if base.lower() not in table:
+        raise unknown(kind, base, table)
+    return table[base.lower()], [written, changes]
 
 
-def _changed(recipe: Recipe, *layers: Mapping[str, Any]) -> Recipe:
+def changed(recipe: R, *layers: Mapping[str, Any]) -> R:
     merged: dict[str, Any] = {}
     for layer in layers:
         changes = dotted(layer, recipe)

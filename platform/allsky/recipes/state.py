@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
@@ -28,6 +28,14 @@ _FREE_TO_CHANGE = (
     "train.validate_every",
     "train.log_every",
 )
+
+
+def learning_keys(recipe: Recipe) -> dict[str, Any]:
+    """The options that decide what a run learns."""
+    keys = {k: value for k, value in flatten(recipe).items() if not k.startswith(_FREE_TO_CHANGE)}
+    if keys["optimizer.base_width"] == keys.get("model.width") and not recipe.train.init_from:
+        keys["optimizer.base_width"] = None  # at its own width, no rate changes
+    return keys
 
 
 class RunResult(Settings):
@@ -63,11 +71,11 @@ class RunState(Settings):
 
     def require_same(self, recipe: Recipe) -> None:
         """Refuse to go on under a recipe that would learn something else."""
-        before, now = flatten(self.recipe), flatten(recipe)
+        before, now = learning_keys(self.recipe), learning_keys(recipe)
         changed = [
             f"{key} was {before.get(key)} and is now {now.get(key)}"
             for key in before | now
-            if before.get(key) != now.get(key) and not key.startswith(_FREE_TO_CHANGE)
+            if before.get(key) != now.get(key)
         ]
         if changed:
             raise UserError(

@@ -1,5 +1,6 @@
 """Choosing the bands of an imager that allsky has no table for."""
 
+import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,12 +13,13 @@ from allsky.config import Settings, describe, read_yaml
 from allsky.errors import UserError, listing, unknown
 
 MAX_BANDS = 512
+_SHORTEST_THERMAL_UM, _LONGEST_SOLAR_UM = 2.5, 5.0
 
 # A file's unit: ours, and the gain and shift to it.
 _UNITS = {
     **dict.fromkeys(("%", "percent"), (PERCENT, 1, 0.0)),
     "1": (PERCENT, 100, 0.0),
-    **dict.fromkeys(("k", "kelvin"), (KELVIN, 1, 0.0)),
+    **dict.fromkeys(("k", "kelvin", "degk", "degrees_k", "degree_k"), (KELVIN, 1, 0.0)),
     **dict.fromkeys(("degc", "celsius", "degree_celsius", "degrees_celsius"), (KELVIN, 1, 273.15)),
 }
 
@@ -29,6 +31,8 @@ class Offer:
     variable: str
     unit: str | None = None
     wavelength_um: float | None = None
+    calibrated: bool = False
+    """By satpy, whose unit no declaration changes."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ class Choice:
 class Declaration(Settings):
     """What the user says about a variable, in place of its file."""
 
-    wavelength_um: float = Field(gt=0.1, lt=10_000)
+    wavelength_um: float = Field(gt=0.1, lt=100)
     unit: str | None = None
 
 
@@ -82,7 +86,9 @@ def choose_bands(
     for name, declared in declarations.items():
         offer = find(name)
         by_name[offer.variable.lower()] = replace(
-            offer, unit=declared.unit or offer.unit, wavelength_um=declared.wavelength_um
+            offer,
+            unit=offer.unit if offer.calibrated else declared.unit or offer.unit,
+            wavelength_um=declared.wavelength_um,
         )
     named = [name.strip() for name in ",".join(channels).split(",") if name.strip()]
     known = [o for o in by_name.values() if o.wavelength_um and str(o.unit).lower() in _UNITS]
@@ -92,6 +98,8 @@ def choose_bands(
         chosen = chosen if named else [chosen[place] for place in places if place is not None]
     else:
         chosen = [_choice(find(name), sensor) for name in named or declarations]
+    if left_out := [o.variable for o in by_name.values() if o.wavelength_um and o not in known]:
+        logging.getLogger("allsky").info("Not reflectance or temperature: %s.", listing(left_out))
     if not chosen:
         raise UserError(
             f"None of {listing(offer.variable for offer in offers)} is known to be reflectance or "
@@ -119,6 +127,15 @@ def _choice(offer: Offer, sensor: str) -> Choice:
     unit, gain, shift = conversion(offer.unit, offer.variable)
     if offer.wavelength_um is None:
         raise UserError(f"{offer.variable} has no wavelength. Declare it with --bands FILE.yaml.")
+    if (
+        offer.wavelength_um < _SHORTEST_THERMAL_UM
+        if unit == KELVIN
+        else offer.wavelength_um > _LONGEST_SOLAR_UM
+    ):
+        raise UserError(
+            f"{offer.variable} cannot be in {unit} at {offer.wavelength_um:g} µm. "
+            "Correct that with --bands."
+        )
     name = re.sub(r"\W+", "_", f"{sensor} {offer.variable}".strip().lower())
     built_in = name in CHANNELS and CHANNELS[name].unit == unit
     band = CHANNELS[name] if built_in else declare(name, unit, round(offer.wavelength_um, 4))

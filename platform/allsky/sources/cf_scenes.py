@@ -6,13 +6,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
+from typing import NoReturn
 
 import numpy as np
 
-from allsky.errors import UserError
+from allsky.errors import UnreadableFile, UserError
 from allsky.files import Paths
 from allsky.sources.bands import Choice, Offer
-from allsky.sources.netcdf_frames import Field, find_fields, locate, read_rows
+from allsky.sources.netcdf_frames import Field, find_fields, find_netcdf_files, locate, read_rows
 from allsky.sources.other_scenes import StripReader
 
 
@@ -37,12 +38,47 @@ class CfScene:
         return CfReader(self, choices, allow_missing)
 
 
-def find_cf_scenes(paths: Paths) -> list[CfScene]:
+@dataclass(frozen=True)
+class DamagedScene:
+    """Stands for whatever a file held, so that the file is set aside by name."""
+
+    error: UnreadableFile
+    time: datetime
+
+    @property
+    def id(self) -> str:
+        return self.error.file.name
+
+    @property
+    def files(self) -> list[Path]:
+        return [self.error.file]
+
+    def offers(self) -> NoReturn:
+        raise self.error
+
+    def open(self, choices: Sequence[Choice], allow_missing: Iterable[str]) -> NoReturn:
+        raise self.error
+
+
+def find_cf_scenes(paths: Paths) -> list[CfScene | DamagedScene]:
     """One for each time and grid, oldest first."""
+    fields, errors = [], []
+    for file in find_netcdf_files(paths):
+        try:
+            fields += find_fields(file)
+        except UnreadableFile as error:
+            errors.append(error)
+    if not fields:
+        raise errors[0]
+    scenes = _grouped(fields)
+    return [*scenes, *(DamagedScene(error, scenes[0].time) for error in errors)]
+
+
+def _grouped(fields: list[Field]) -> list[CfScene]:
     groups: dict[tuple[datetime, int], dict[str, tuple[Field, int]]] = defaultdict(dict)
     units: dict[str, str] = {}
     places: dict[tuple[Path, int], dict[str, np.ndarray]] = {}
-    for field in find_fields(paths):
+    for field in fields:
         units.setdefault(field.name, field.unit)
         # Swaths have equal shapes and no axes, so only their positions tell them apart.
         if (key := (field.file, field.grid.number)) not in places:
@@ -87,7 +123,8 @@ class CfReader(StripReader):
 
     def read_variable(self, variable: str, top: int, bottom: int) -> np.ndarray:
         field, frame = self._frames[variable]
-        return read_rows(field, [frame], top, bottom)[0]
+        rows = read_rows(field, [frame], top, bottom)[0]
+        return self.uncorrected(rows, top) if field.sun_corrected else rows
 
     def lon_lat(self, rows: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         found = locate(self._first, rows.astype(int).ravel(), columns.astype(int).ravel())

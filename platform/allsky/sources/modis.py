@@ -5,7 +5,7 @@ subsets, and cannot keep saturated pixels without also taking dead detectors for
 """
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property, reduce
 from pathlib import Path
 
@@ -15,6 +15,8 @@ from pyhdf.SD import SD
 from satpy.readers.modis_l1b import calibrate_bt, calibrate_refl
 
 from allsky.channels import MODIS, bands_of, channel, require_allowed
+from allsky.errors import UnreadableFile
+from allsky.sources.hdf4 import checking, inflate_arrays, walk_headers
 from allsky.sources.modis_files import Granule
 from allsky.sources.modis_geolocation import (
     FULL_WIDTH_PX,
@@ -37,8 +39,10 @@ _UNUSABLE_UNCERTAINTY = 15
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[SD]:
-    with blaming(path, HDF4Error):
+def _opened(path: Path, *, verified: bool = True) -> Iterator[SD]:
+    with checking(walk_headers, path):
+        pass
+    with blaming(path, HDF4Error), checking(inflate_arrays, path) if verified else nullcontext():
         file = SD(str(path))
         try:
             yield file
@@ -48,7 +52,7 @@ def _opened(path: Path) -> Iterator[SD]:
 
 def read_ties(granule: Granule) -> Geolocation:
     """A granule's own 5 km samples, which are enough to tell where it lies."""
-    with _opened(granule.file) as file:
+    with _opened(granule.file, verified=False) as file:
         return read_samples(file)
 
 
@@ -72,6 +76,8 @@ class ModisReader(SceneReader):
     """A granule, or some of its scans. Counts are read at once, and calibrated when asked for."""
 
     rows_per_scan = ROWS_PER_SCAN
+    set_aside: tuple[UnreadableFile, ...] = ()
+    """A damaged MOD03, in whose place the granule's own samples were used."""
 
     def __init__(
         self, granule: Granule, allow_missing: Iterable[str] = (), scans: slice = slice(None)
@@ -116,13 +122,16 @@ class ModisReader(SceneReader):
 
     @cached_property
     def geolocation(self) -> Geolocation:
-        if self.granule.geolocation_file is None:
-            with _opened(self.granule.file) as file:
-                return interpolate(file, self._scans, self.width)
-        with _opened(self.granule.geolocation_file) as file:
-            if file.select("Latitude").info()[2] != [self._granule_rows, self.width]:
-                raise ValueError(f"its size is not that of {self.granule.file.name}")
-            return read_samples(file, self._rows)
+        if path := self.granule.geolocation_file:
+            try:
+                with _opened(path) as file:
+                    if file.select("Latitude").info()[2] != [self._granule_rows, self.width]:
+                        raise ValueError(f"its size is not that of {self.granule.file.name}")
+                    return read_samples(file, self._rows)
+            except UnreadableFile as error:
+                self.set_aside = (error,)
+        with _opened(self.granule.file) as file:
+            return interpolate(file, self._scans, self.width)
 
     def observed(self) -> np.ndarray:
         """The pixels at which any band has a count that is no flag."""

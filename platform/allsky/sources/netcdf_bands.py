@@ -17,7 +17,7 @@ def dated(dataset: xr.Dataset) -> xr.Dataset:
     stamps = [dataset.attrs.get(name) for name in ("time_coverage_start", "start_time")]
     stamps += [variable.attrs.get("start_time") for variable in dataset.data_vars.values()]
     if not any(stamps) or any(
-        v.dtype.kind == "M" and v.ndim < 2 for v in dataset.variables.values()
+        v.dtype.kind == "M" and v.ndim < 2 and "y" not in v.dims for v in dataset.variables.values()
     ):
         return dataset
     time = pd.to_datetime(str(next(filter(None, stamps))), utc=True, format="ISO8601")
@@ -56,9 +56,10 @@ def wavelength_um(variable: xr.DataArray) -> float | None:
         listed = str(coordinate.name) in variable.encoding.get("coordinates", "").split()
         if not str(given) and named and listed and coordinate.size == 1:
             given, unit = coordinate.item(), coordinate.attrs.get("units", "")
-    words = np.ravel(given)
-    found = re.match(r"\s*(\d[\d.e-]*)\s*(nm|m\b)?", f"{words[1 if len(words) > 2 else 0]} {unit}")
-    if not found:
+    # satpy's words end with the range in brackets.
+    words = f"{' '.join(map(str, np.ravel(given))).partition('(')[0]} {unit}"
+    if not (numbers := re.findall(r"\d*\.?\d+(?:e-?\d+)?", words)):
         return None
-    value = float(found[1]) * {"nm": 1e-3, "m": 1e6, None: 1}[found[2]]
+    gain = 1e-3 if re.search(r"nm\b", words) else 1e6 if re.search(r"(?<![a-zµμ])m\b", words) else 1
+    value = float(np.median(np.array(numbers, float))) * gain
     return value / 1000 if value > _LONGEST_UM else value  # nanometres, left unsaid

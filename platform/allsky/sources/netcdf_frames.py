@@ -11,7 +11,7 @@ import netCDF4
 import numpy as np
 import xarray as xr
 
-from allsky.errors import UserError, listing, unknown
+from allsky.errors import UnreadableFile, UserError, listing, unknown
 from allsky.files import Paths, find_files
 from allsky.sources.netcdf_bands import dated, wavelength_um, with_bands_apart
 from allsky.sources.synthetic import SYNTHETIC_ATTRIBUTE
@@ -55,6 +55,7 @@ class Field:
     times: np.ndarray
     synthetic: bool
     wavelength_um: float | None = None
+    sun_corrected: bool = False
 
 
 @contextmanager
@@ -66,16 +67,17 @@ def _opened(file: Path) -> Iterator[xr.Dataset]:
         ):
             yield with_bands_apart(dated(dataset))
     except (OSError, RuntimeError, ValueError) as error:
-        raise UserError(
-            f"{file} cannot be read: it is truncated, or is not CF NetCDF. Fetch it again, or "
-            f"move it away. ({str(error).splitlines()[0][:150]})"
-        ) from None
+        raise UnreadableFile(file, f"as CF NetCDF: {str(error).splitlines()[0][:150]}") from None
+
+
+def find_netcdf_files(paths: Paths) -> list[Path]:
+    return find_files(paths, lambda file: file.suffix.lower() in _SUFFIXES, "NetCDF files")
 
 
 def find_fields(paths: Paths, variables: Sequence[str] = ()) -> list[Field]:
     """The named variables of each file, or else all that are images in time."""
     fields, offered = [], set()
-    for file in find_files(paths, lambda file: file.suffix.lower() in _SUFFIXES, "NetCDF files"):
+    for file in find_netcdf_files(paths):
         with _opened(file) as dataset:
             names = _image_names(dataset, file)
             offered.update(names)
@@ -91,7 +93,10 @@ def _time_name(dataset: xr.Dataset, file: Path) -> str:
     times = [
         str(name)
         for name, variable in dataset.variables.items()
-        if variable.dtype.kind == "M" and variable.ndim < 2 and name not in bounds
+        if variable.dtype.kind == "M"
+        and variable.ndim < 2
+        and name not in bounds
+        and not _along_an_image(dataset, variable)
     ]
     if not times:
         raise UserError(
@@ -106,6 +111,14 @@ def _time_name(dataset: xr.Dataset, file: Path) -> str:
             n.lower() in ("time", "valid_time"),
         ),
     )
+
+
+def _along_an_image(dataset: xr.Dataset, times: xr.Variable) -> bool:
+    """As the time of each scan line is."""
+    images = [
+        v for v in dataset.data_vars.values() if v.ndim > 1 and set(times.dims) <= set(v.dims)
+    ]
+    return times.size > 1 and bool(images) and all(v.squeeze().ndim == 2 for v in images)
 
 
 def _image_names(dataset: xr.Dataset, file: Path) -> list[str]:
@@ -188,6 +201,7 @@ def _field(dataset: xr.Dataset, name: str, file: Path) -> Field:
         times=times.astype(TIME_DTYPE),
         synthetic=SYNTHETIC_ATTRIBUTE in dataset.attrs,
         wavelength_um=wavelength_um(dataset[name]),
+        sun_corrected="sunz_corrected" in str(field.attrs.get("modifiers")),
     )
 
 

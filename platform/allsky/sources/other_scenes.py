@@ -41,6 +41,11 @@ class StripReader(SceneReader):
             self._strips[name] = first, strip
         return convert(strip[top - first : bottom - first])
 
+    def uncorrected(self, rows: np.ndarray, top: int) -> np.ndarray:
+        """Some producers divide reflectance by the sun's cosine, and SatVision's input is not."""
+        solar_zenith, _ = self.zeniths(*np.mgrid[top : top + len(rows), : self.width])
+        return rows * np.cos(np.radians(solar_zenith)).clip(min=0)
+
     def zeniths(self, rows: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The view's is not known."""
         return sun_zenith_angle(self.time, *self.lon_lat(rows, columns)), np.full(

@@ -15,7 +15,6 @@ import dask
 import numpy as np
 import satpy
 import yaml
-from pyorbital.astronomy import sun_zenith_angle
 from pyresample.geometry import AreaDefinition
 from satpy.readers.core.config import configs_for_reader
 from satpy.readers.core.grouping import group_files
@@ -30,6 +29,14 @@ from allsky.sources.scene import blaming
 from allsky.sources.synthetic import SYNTHETIC_ATTRIBUTE
 
 _UNITS = {"reflectance": PERCENT, "brightness_temperature": KELVIN}
+_VERSION_FIELDS = ("creation_time", "processing_time", "collection_number", "collection", "version")
+_PLATFORM_FIELDS = (
+    "platform_shortname",
+    "platform_name",
+    "platform",
+    "platform_indicator",
+    "spacecraft_id",
+)
 
 
 @contextmanager
@@ -64,7 +71,12 @@ class SatpyScene:
             scene, keys = self.load()
             sensor = min(scene.sensor_names, default="")
         offers = [
-            Offer(name, _unit(key), key["wavelength"][1] if key.get("wavelength") else None)
+            Offer(
+                name,
+                _unit(key),
+                key["wavelength"][1] if key.get("wavelength") else None,
+                calibrated=True,
+            )
             for name, key in sorted(keys.items())
         ]
         return offers, sensor.lower()
@@ -96,18 +108,25 @@ def find_satpy_scenes(paths: Paths, reader: str) -> list[SatpyScene]:
         return any(loaded.filter_selected_filenames([str(file)]))
 
     files = find_files(paths, known, f"files named as satpy's {name} expects")
+    named = {
+        file: (kind, fields)
+        for kind, info in loaded.sorted_filetype_items()
+        for file, fields in loaded.filename_items_for_filetype(list(map(str, files)), info)
+    }
+    # Of two processing versions of a file, the later is used.
+    newest = {
+        repr((kind, [item for item in fields.items() if item[0] not in _VERSION_FIELDS])): file
+        for file, (kind, fields) in sorted(named.items(), key=lambda item: Path(item[0]).name)
+    }
+    everywhere = set.intersection(*(set(fields) for _, fields in named.values()))
+    usual = loaded.info.get("group_keys", ("start_time",))
+    keys = list(dict.fromkeys([*usual, *(key for key in _PLATFORM_FIELDS if key in everywhere)]))
     scenes = []
-    for group in group_files([str(file) for file in files], reader=name):
+    for group in group_files(list(newest.values()), reader=name, group_keys=keys):
         members = sorted(group[name])
-        fields = next(
-            info
-            for _, kind in loaded.sorted_filetype_items()
-            for _, info in loaded.filename_items_for_filetype(members[:1], kind)
-        )
-        keys = [key for key in loaded.info.get("group_keys", ("start_time",)) if key in fields]
-        time = fields.get("start_time") or fields[keys[0]]
-        label = "_".join([name, *(str(fields[key]) for key in keys)])
-        scenes.append(SatpyScene(label, time, tuple(map(Path, members)), name))
+        fields = named[members[0]][1]
+        label = "_".join([name, *(str(fields[key]) for key in keys if key in fields)])
+        scenes.append(SatpyScene(label, fields[keys[0]], tuple(map(Path, members)), name))
     return scenes
 
 
@@ -120,9 +139,16 @@ class SatpyReader(StripReader):
         self.id, self._file = source.id, source.files[0]
         with _reading(self._file):
             scene, keys = source.load()
+            if not keys:
+                raise ValueError("no file of bands goes with it")
             self.choose(choices, keys, allowed)
             wanted = [keys[choice.variable] for choice in choices if choice.variable in keys]
             scene.load(wanted, upper_right_corner="NE")
+            if not all(key in scene and "area" in scene[key].attrs for key in wanted):
+                raise UserError(
+                    f"The scene of {self._file} has no positions. Add its geolocation file, or "
+                    "leave it out."
+                )
             self._area = min((scene[key].attrs for key in wanted), key=_from_1_km)["area"]
             if not scene.all_same_area:
                 scene = scene.resample(self._area, resampler="native")
@@ -140,11 +166,11 @@ class SatpyReader(StripReader):
         _, gain, shift = conversion(array.attrs.get("units"), variable)
         with _reading(self._file):
             values = array[top:bottom].values * gain + shift
-            # VIIRS's files come divided by the sun's cosine, and SatVision's input does not.
-            if "sunz_corrected" in (array.attrs.get("modifiers") or ()):
-                lon, lat = self.lon_lat(*np.mgrid[top:bottom, : self.width])
-                values *= np.cos(np.radians(sun_zenith_angle(self.time, lon, lat))).clip(min=0)
-        return values
+        return (
+            self.uncorrected(values, top)
+            if "sunz_corrected" in (array.attrs.get("modifiers") or ())
+            else values
+        )
 
     @cached_property
     def _swath_lon_lat(self) -> np.ndarray:

@@ -134,8 +134,7 @@ class StoreRecord(Settings):
         """In words that differ for any two stores that cannot be joined."""
         if self.kind == "chips":
             names = [f"{band.name} ({band.wavelength_um:g} µm)" for band in self.declared_bands]
-            options = "".join(f", with {flag} {value}" for flag, value in self.options.items())
-            return f"chips of {', '.join(names or self.channels)}{options}"
+            return f"chips of {', '.join(names or self.channels)}"
         channels = (f"{n} ({e.unit}, {e.size_px} px, {e.dtype})" for n, e in self.encodings.items())
         return f"events of {', '.join(channels)}, every {self.cadence_s / 60:g} minutes"
 

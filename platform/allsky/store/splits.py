@@ -4,13 +4,14 @@ Most rules deal samples into ten lots: one for validation, one for test and eigh
 A split depends on the sample alone, so extending a store moves nothing.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from datetime import datetime
+from datetime import date, datetime
 
 import numpy as np
 
 from allsky.store.layout import TIME_DTYPE
-from allsky.store.record import SPLITS, Footprint
+from allsky.store.record import SPLITS, Footprint, Source
 
 TRAIN, VAL, TEST = range(len(SPLITS))
 MIN_DAYS = 10
@@ -115,6 +116,29 @@ def merge(footprints: Iterable[Footprint]) -> tuple[Footprint, ...]:
             spared_grid=new.spared_grid,
         )
     return tuple(merged.values())
+
+
+def may_share_pixels(ours: Iterable[Source], theirs: Iterable[Source]) -> date | None:
+    """A day on which one store may validate on what another, of the same imager, trains on."""
+    by_day = defaultdict(list)
+    for source in theirs:
+        for box in source.footprints:
+            by_day[box.start.date()].append((source, box))
+    for source, box in ((own, box) for own in ours for box in own.footprints):
+        for other, near in by_day[box.start.date()]:
+            split_alike = (source.split, box.spared_grid) == (other.split, near.spared_grid)
+            crossed = any(
+                a.counts["val"] and b.counts["train"] for a, b in ((source, other), (other, source))
+            )
+            gaps = (
+                box.south - near.north,
+                near.south - box.north,
+                box.west - near.east,
+                near.west - box.east,
+            )
+            if crossed and not split_alike and max(gaps) < _REACH_DEGREES:
+                return box.start.date()
+    return None
 
 
 def overlaps(samples: Samples, footprints: Iterable[Footprint]) -> np.ndarray:

@@ -62,6 +62,11 @@ class _Appender:
             if len(taken) == room:
                 self.flush()
 
+    def cut_back(self, length: int) -> None:
+        self.flush()
+        self.length = length
+        self.flush()
+
     def flush(self) -> None:
         shape = (self.length, *self.buffer.shape[1:])
         if self.is_text:
@@ -125,6 +130,13 @@ class StoreWriter:
             self._appenders[f"index/{split}"].append(rows[splits == number])
             self._counts[split] += int(np.sum(splits == number))
 
+    def discard_source(self) -> None:
+        """Take back the samples appended since the last source ended."""
+        counts = {f"index/{split}": count for split, count in self.record.counts.items()}
+        for name, appender in self._appenders.items():
+            appender.cut_back(counts.get(name, self.record.length))
+        self._start_source()
+
     def end_source(self, source: Source) -> None:
         """Record the source of the samples appended since the last one."""
         fingerprint = self._digest.hexdigest()[:32] if self._counts else self.record.fingerprint
@@ -178,9 +190,15 @@ def writing(path: Path, empty: StoreRecord) -> Iterator[StoreWriter]:
         require_absent(path)
         with staged(path) as draft:
             _create(draft, empty)
-    found, offered = (record.describe_contents() for record in (read_record(path), empty))
-    if found != offered:
+    held = read_record(path)
+    if (found := held.describe_contents()) != (offered := empty.describe_contents()):
         raise UserError(f"{path} holds {found}, and these are {offered}. Choose another --out.")
+    for flag in held.options | empty.options:
+        if (then := held.options.get(flag)) != (now := empty.options.get(flag)):
+            before, after = (f"{flag} {value}" if value else f"no {flag}" for value in (then, now))
+            raise UserError(
+                f"{path} was made with {before}, and this has {after}. Choose another --out."
+            )
     with exclusive(path / ".lock", str(path)):
         try:
             writer = StoreWriter(path)

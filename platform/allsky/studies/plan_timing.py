@@ -14,7 +14,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from allsky.train.cost import Cost, Layout, Operation, Trace, repeated, trace_pass, valueless_model
 from allsky.train.hardware import Fit
 from allsky.train.job import Job
-from allsky.train.loop import _KEPT_EXAMPLES
+from allsky.train.loop import KEPT_EXAMPLES
 from allsky.train.optimizer import Optimizer
 from allsky.train.pieces import whole_pieces
 from allsky.train.world import World
@@ -47,10 +47,10 @@ def cpu_step_s(cost: Cost, fit: Fit, ranks: int) -> float:
         batch = repeated(pair, fit.micro_batch_size)
         trace = trace_pass(job, batch, fit)
         add(trace, samples_of_each_task / trace.samples)
-        if passes > _KEPT_EXAMPLES:
+        if passes > KEPT_EXAMPLES:
             with valueless_model(job.card), Trace(len(batch["key"])) as decoding:
                 job.objective.example(batch, _CPU, training=True)
-            add(decoding, (1 - _KEPT_EXAMPLES / passes) * samples_of_each_task / decoding.samples)
+            add(decoding, (1 - KEPT_EXAMPLES / passes) * samples_of_each_task / decoding.samples)
     with valueless_model(job.card) as model:
         accumulation, update = _trace_update(model, job, fit)
         # One call updates all the weights, so no smaller batch makes a smaller one of its kind.

@@ -5,6 +5,7 @@ Each rank writes the pieces that it holds to a safetensors file of its own, as f
 gets its final name only when every file is in it.
 """
 
+import math
 import shutil
 from collections import defaultdict
 from dataclasses import dataclass
@@ -28,7 +29,8 @@ _WEIGHT = "weight"
 class Manifest(Settings):
     format_version: int = 1
     step: int
-    val_loss: float
+    val_loss: float | None
+    """None at a branch point."""
     loss_scale: float
     shards: tuple[str, ...]
 
@@ -93,12 +95,16 @@ class Checkpoints:
     def _saved(self) -> list[Path]:
         return sorted(self.folder.glob("step-*"))
 
-    def latest(self) -> Checkpoint | None:
-        return Checkpoint(saved[-1]) if (saved := self._saved()) else None
+    def latest(self, up_to_step: float = math.inf) -> Checkpoint | None:
+        saved = [path for path in self._saved() if int(path.name.split("-")[1]) <= up_to_step]
+        return Checkpoint(saved[-1]) if saved else None
 
-    def save(self, engine: Engine, step: int, val_loss: float) -> None:
+    def save(self, engine: Engine, step: int, val_loss: float | None) -> None:
         """Write a checkpoint. All ranks must call together."""
         world, optimizer = engine.world, engine.optimizer
+        final = self.folder / f"step-{step:010d}"
+        if world.min(final.exists()):  # a branch point that another length of the run has left
+            return
         draft = self.folder / "unfinished"
         if world.rank == 0:
             shutil.rmtree(draft, ignore_errors=True)
@@ -125,6 +131,6 @@ class Checkpoints:
             manifest = Manifest(step=step, val_loss=val_loss, loss_scale=loss_scale, shards=shards)
             write_text(draft / _MANIFEST_FILE, manifest.model_dump_json(indent=2))
             Checkpoint(draft)  # refuses one that lacks a shard
-            draft.rename(self.folder / f"step-{step:010d}")
+            draft.rename(final)
             for old in self._saved()[: -self.keep]:
                 shutil.rmtree(old)

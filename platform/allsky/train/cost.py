@@ -19,7 +19,7 @@ from torch.utils.flop_counter import flop_registry
 from allsky.models.card import ModelCard
 from allsky.models.folder import new_model, weightless_model
 from allsky.schedule import Batch, mix, select
-from allsky.train.engine import _Caller
+from allsky.train.engine import Caller
 from allsky.train.hardware import Demand, Fit
 
 if TYPE_CHECKING:
@@ -223,7 +223,7 @@ def trace_pass(job: "Job", batch: Batch, fit: Fit | None = None) -> Trace:
             replace(fit, compiled=False).apply(model)
         with torch.enable_grad(), Trace(len(batch["key"])) as trace:
             example = job.objective.example(batch, cpu, training=True)
-            loss = _Caller(model, fit, cpu)(loss_sum, example) if fit else loss_sum(model, example)
+            loss = Caller(model, fit, cpu)(loss_sum, example) if fit else loss_sum(model, example)
             loss.backward()
         trace.leave_out([p.grad for p in model.parameters() if p.grad is not None])
         return trace

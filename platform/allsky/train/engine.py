@@ -15,7 +15,7 @@ from allsky.train.pieces import whole_pieces
 T = TypeVar("T")
 
 
-class _Caller(nn.Module):
+class Caller(nn.Module):
     """Applies any function to the model, with matrix products in the compute type.
 
     Weights and buffers stay float32. DeepSpeed's own bfloat16 mode would round the inputs too, in
@@ -44,7 +44,7 @@ class Engine:
     def __init__(self, model: nn.Module, optimizer: Optimizer, fit: Fit) -> None:
         self.optimizer, self.world = optimizer, optimizer.world
         fit.apply(model)
-        self.module: nn.Module = _Caller(model, fit, self.world.device)
+        self.module: nn.Module = Caller(model, fit, self.world.device)
         self.replicated = True
         """Whether every rank holds the whole of the optimiser's state."""
         self._start(model)

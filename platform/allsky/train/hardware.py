@@ -15,8 +15,6 @@ from allsky.train.world import World
 # Accumulation costs no arithmetic and recomputation a third more, so the micro-batch shrinks first.
 # Below this size the device would idle, and blocks are recomputed instead.
 _LEAST_EFFICIENT_MICRO_BATCH = 8
-# For the layers outside the blocks, where no pass has been traced.
-_UNTRACED_MARGIN = 1.3
 # The rest is for fragmentation, the libraries' workspaces and DeepSpeed's buckets.
 _USABLE_MEMORY_SHARE = 0.85
 # Compiling takes a minute or two, which a GPU worker wins back from about this many activation
@@ -90,13 +88,13 @@ class Memory:
         dtype: torch.dtype,
         cluster: ClusterSettings,
         ranks: int,
-        demand: Demand | None,
+        demand: Demand,
     ) -> None:
         self.blocks = repeated_blocks(model)
         self.parameters = sum(parameter.numel() for parameter in model.parameters())
         self.state_bytes = state_bytes(self.parameters, dtype, cluster, ranks)
         in_blocks = sum(block.activation_values for block in self.blocks)
-        self.sample_values = demand.sample_bytes / 4 if demand else in_blocks * _UNTRACED_MARGIN
+        self.sample_values = demand.sample_bytes / 4
         self._other_values = max(0, self.sample_values - in_blocks)
         # Under autocast, norms and the residual stream stay float32.
         self._value_bytes = 4 if dtype == torch.float32 else 3
@@ -122,7 +120,7 @@ def fit_to_hardware(
     world: World,
     steps: int,
     free_bytes: int,
-    demand: Demand | None = None,
+    demand: Demand,
 ) -> Fit:
     """Choose whatever the settings leave open, or refuse what cannot fit."""
     dtype = compute_type(train.precision, world.device)
@@ -133,7 +131,7 @@ def fit_to_hardware(
         room = free_bytes * _USABLE_MEMORY_SHARE - memory.state_bytes
         return math.floor(room / memory.sample_bytes(recomputed))
 
-    share = math.ceil((demand.task_samples if demand else train.batch_size) / world.size)
+    share = math.ceil(demand.task_samples / world.size)
     wanted = min(share, train.micro_batch_size or _LEAST_EFFICIENT_MICRO_BATCH)
     if train.recompute is None:
         recomputed = next((n for n in range(blocks) if fitting(n) >= wanted), blocks)

@@ -1,9 +1,9 @@
 """A run as a worker sees it: everything decided, and nothing built yet."""
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +17,13 @@ from allsky.models.folder import (
     save_model,
     weightless_model,
 )
+from allsky.models.registered import NETWORKS
 from allsky.models.svtoa import SatVision
 from allsky.objectives.base import Objective
 from allsky.schedule import Batch
 from allsky.store.feeds import Feed
 from allsky.train.checkpoints import Checkpoint, Checkpoints
+from allsky.train.cost import Cost
 from allsky.train.engine import Engine
 from allsky.train.events import Reporter, Started
 from allsky.train.hardware import fit_to_hardware, free_memory_bytes
@@ -65,18 +67,24 @@ class Job:
     model_folder: Path
     """Where the trained model goes."""
     parent_folder: Path | None = None
+    branch_points: Checkpoints | None = None
+    """Shared by runs that differ only in length. Each leaves a checkpoint where its cooldown
+    starts, and begins from the latest one before that."""
+    pause_at: int | None = None
+    """Stop after this step, to go on later."""
+    networks: Mapping[str, Callable[..., Any]] = field(default_factory=NETWORKS.copy)
 
     def run(self, world: World, report: Reporter, stream: BatchStream = read_ahead) -> None:
         """Train from the latest checkpoint, or from the start, and save the model."""
+        NETWORKS.update(self.networks)
         if world.rank == 0:
             report = journalled(report, self.journal)
         loop, first_step = self.start(world, report)
-        if first_step < self.steps:
-            steps = range(first_step, self.steps)
+        if steps := range(first_step, self.pause_at or self.steps):
             with closing(stream(self.feed, steps, world.rank, world.size)) as batches:
-                loop.run(batches, first_step)
-        if world.rank == 0:
-            final = self.checkpoints.latest()
+                loop.run(batches, first_step, steps.stop)
+        if world.rank == 0 and max(first_step, steps.stop) == self.steps:
+            final = self._latest_checkpoint()
             assert final
             result = {"step": final.manifest.step, "val_loss": final.manifest.val_loss}
             weights = final.weights(weightless_model(self.card))
@@ -85,7 +93,7 @@ class Job:
 
     def start(self, world: World, report: Reporter) -> tuple[Loop, int]:
         """Build the loop, and say how many steps are already done."""
-        checkpoint = self.checkpoints.latest()
+        checkpoint = self._latest_checkpoint()
         first_step = checkpoint.manifest.step if checkpoint else 0
         fit = fit_to_hardware(
             weightless_model(self.card),
@@ -94,6 +102,7 @@ class Job:
             world,
             self.steps - first_step,
             free_memory_bytes(world),
+            Cost(self).demand,
         )
         model = self._model(checkpoint).to(world.device)
         parameters = sum(parameter.numel() for parameter in model.parameters())
@@ -127,8 +136,16 @@ class Job:
             micro_batch_size=fit.micro_batch_size,
             checkpoints=self.checkpoints,
             report=report,
+            branch_points=self.branch_points,
         )
         return loop, first_step
+
+    def _latest_checkpoint(self) -> Checkpoint | None:
+        found = [self.checkpoints.latest()]
+        if self.branch_points:
+            shared_steps = min(self.optimizer.cooldown_start(self.steps), self.steps - 1)
+            found.append(self.branch_points.latest(shared_steps))
+        return max(filter(None, found), key=lambda held: held.manifest.step, default=None)
 
     def _model(self, checkpoint: Checkpoint | None) -> Model:
         if checkpoint:
@@ -136,7 +153,7 @@ class Job:
             return model_with(self.card, weights, checkpoint.folder)
         parent = load_model(self.parent_folder) if self.parent_folder else None
         if parent and (self.card.frames or parent.card.bands == self.card.bands):
-            return model_with(self.card, parent.state_dict(), self.parent_folder)
+            return model_with(self.card, dict(parent.named_parameters()), self.parent_folder)
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(self.train.seed)
             model = initial_model(self.card, self.optimizer.base_width)

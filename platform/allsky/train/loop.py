@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from allsky.errors import UserError
+from allsky.errors import Diverged
 from allsky.objectives.base import Example, Objective
 from allsky.pictures import Picture
 from allsky.schedule import Batch, select
@@ -18,7 +18,7 @@ from allsky.train.engine import Engine
 from allsky.train.events import Checkpointed, Measured, Pictured, Reporter
 from allsky.train.settings import TrainSettings
 
-_KEPT_EXAMPLES = 2
+KEPT_EXAMPLES = 2
 
 
 @dataclass
@@ -43,13 +43,15 @@ class Loop:
     micro_batch_size: int
     checkpoints: Checkpoints
     report: Reporter
+    branch_points: Checkpoints | None = None
 
-    def run(self, batches: Iterator[list[Batch]], first_step: int) -> None:
-        """Train to the last step, which is checkpointed. `batches` begin at `first_step`."""
+    def run(self, batches: Iterator[list[Batch]], first_step: int, last_step: int) -> None:
+        """Train to `last_step`, which is checkpointed. `batches` begin at `first_step`."""
+        cooldown_start = self.engine.optimizer.settings.cooldown_start(self.steps)
         if first_step == 0:
             self.validate(0)
         interval = _Interval()
-        for done in range(first_step + 1, self.steps + 1):
+        for done in range(first_step + 1, last_step + 1):
             asked_s = time.perf_counter()
             step_batches = next(batches)
             if done == first_step + 1:  # starting the readers is not a lack of throughput
@@ -60,12 +62,15 @@ class Loop:
             interval.losses.append(loss)
             interval.gradient_norms.append(gradient_norm)
 
-            saving = done % self.settings.checkpoint_every == 0 or done == self.steps
+            saving = done % self.settings.checkpoint_every == 0 or done == last_step
+            branches = self.branch_points if done == cooldown_start else None
             validating = saving or done % self.settings.validate_every == 0
-            if validating or done % self.settings.log_every == 0:
+            if validating or branches or done % self.settings.log_every == 0:
                 self._report_interval(interval, done)
                 if validating:
                     val_loss = self.validate(done)
+                if branches:
+                    branches.save(self.engine, done, None)
                 if saving:
                     self.checkpoints.save(self.engine, done, val_loss)
                     self.report(Checkpointed(done))
@@ -76,9 +81,9 @@ class Loop:
         micro_batches = list(self._micro_batches(batches))
         # The count is needed before the first backward pass. Decoded micro-batches are large, so
         # all but the first few are decoded again when their turn comes.
-        kept = [self._example(batch, training=True) for batch in micro_batches[:_KEPT_EXAMPLES]]
+        kept = [self._example(batch, training=True) for batch in micro_batches[:KEPT_EXAMPLES]]
         counts = [example.count for example in kept]
-        counts += [self._example(b, training=True).count for b in micro_batches[_KEPT_EXAMPLES:]]
+        counts += [self._example(b, training=True).count for b in micro_batches[KEPT_EXAMPLES:]]
         count = self.engine.world.sum(torch.stack(counts).sum()).clamp(min=1)
         parts = []
         for batch in micro_batches:
@@ -159,7 +164,8 @@ class Loop:
             return
         latest = self.checkpoints.latest()
         kept = f"The last good checkpoint is {latest.folder}" if latest else "No checkpoint was due"
-        raise UserError(
-            f"The {what} is not finite ({value}) at step {step}, so the run has stopped. {kept}. "
-            "Start a run under a new name, with a lower optimizer.rate or a longer warm-up."
+        raise Diverged(
+            f"The {what} is not finite ({value}) at step {step}",
+            f"{kept}. Start a run under a new name, with a lower optimizer.rate or a longer "
+            "warm-up.",
         )

@@ -1,0 +1,207 @@
+"""Running a study to its table, its plots and its findings."""
+
+import json
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from allsky.api.models import model_folder
+from allsky.api.progress import Progress, log, silently
+from allsky.api.train import resolve, train
+from allsky.config import flatten, override
+from allsky.errors import UserError
+from allsky.files import absolute, exclusive, home, require_absent, write_text
+from allsky.models.card import read_card
+from allsky.recipes.assemble import plan_run
+from allsky.recipes.recipe import DEMO, Recipe
+from allsky.store.record import read_finished_record
+from allsky.studies.catalogue import load_study
+from allsky.studies.cells import CELLS_FILE, Cell, Slot, digest
+from allsky.studies.design import Design, Findings, Study
+from allsky.studies.ledger import Ledger, table, write_csv
+from allsky.studies.prompts import PromptStrategy
+from allsky.studies.running import SearchRun, run_cells
+from allsky.studies.search import Search
+from allsky.tracking.registry import register
+from allsky.tracking.runs import code_version
+
+_SETTINGS_FILE = "study.json"
+_NEXT_BUDGET_FACTOR = 4
+
+
+def sweep(
+    study: str | Study, changes: Mapping[str, Any] | None = None, *, progress: Progress = silently
+) -> dict[str, Any]:
+    """Train the cells that the study's folder lacks, and report on all of them.
+
+    `changes` are by dotted key: `study.*` for the design, `recipe` for the preset that cells train,
+    and that recipe's own keys.
+    """
+    chosen = (
+        override(study, changes or {})
+        if isinstance(study, Study)
+        else load_study(str(study), changes)
+    )
+    storage = absolute(chosen.run.storage or home() / "studies")
+    recipe = resolve(override(chosen.recipe, {"run.storage": str(storage)}))
+    name, design = str(recipe.run.name), _with_model(chosen, recipe, progress)
+    folder = storage / name
+    parent = model_folder(recipe.train.init_from) if recipe.train.init_from else None
+    records = [read_finished_record(Path(store)) for store in recipe.data.stores]
+    fingerprint = "+".join(record.fingerprint for record in records)
+    cells = design.cells(recipe)
+    synthetic = _check(cells or [Cell({}, recipe)], parent) or any(r.synthetic for r in records)
+    slot_of = partial(Slot, study_folder=folder, data_fingerprint=fingerprint)
+
+    with exclusive(storage / f".{name}.lock", f"the study {folder}"):
+        if not (folder / _SETTINGS_FILE).exists():
+            require_absent(folder)
+        write_text(folder / _SETTINGS_FILE, chosen.model_dump_json(indent=2))
+        search = SearchRun(design, recipe, slot_of, parent) if isinstance(design, Search) else None
+        slots = (
+            search.slots
+            if search
+            else list({(s := slot_of(c)).folder: s for c in reversed(cells)}.values())[::-1]
+        )
+        kept = sum(slot.done for slot in slots)
+        log.info("The study '%s' is kept in %s. %d cells are already finished.", name, folder, kept)
+        tags = {
+            "code_version": code_version(),
+            "data_fingerprint": fingerprint,
+            "synthetic": str(synthetic).lower(),
+        }
+        ledger = Ledger(folder, name, flatten(chosen), tags)
+        total = design.trials if isinstance(design, Search) else len(slots)
+        try:
+            with ledger.following(
+                slots, lambda: progress(sum(bool(s.outcome()) for s in slots), total)
+            ):
+                search.run() if search else run_cells(slots, recipe.cluster, design.slots, parent)
+            ledger.copy(slots)
+            summary = _report(design, slots, folder, synthetic, ledger)
+        except BaseException as error:
+            ledger.parent.end("FAILED" if isinstance(error, Exception) else "KILLED")
+            raise
+        ledger.parent.end("FINISHED")
+    return {
+        "name": name,
+        "run_id": ledger.parent.id,
+        "folder": str(folder),
+        "synthetic": synthetic,
+        "kept": kept,
+    } | summary
+
+
+def _with_model(study: Study, recipe: Recipe, progress: Progress) -> Design:
+    """A study of one model is given that model's folder."""
+    if not isinstance(design := study.study, PromptStrategy):
+        return design
+    model = design.model
+    if model is None:
+        if not str(study.data.store).startswith(DEMO):
+            raise UserError("This study scores one model, and trains none. Add study.model=MODEL.")
+        demo = {
+            "run.name": f"demo-{digest(study.recipe.model_dump(exclude={'run', 'cluster'}))}",
+            "run.storage": None,
+            "cluster.workers": 0,
+        }
+        model = train(recipe, demo, progress=progress).folder
+    return design.model_copy(update={"model": str(model_folder(model))})
+
+
+def _check(cells: Sequence[Cell], parent: Path | None) -> bool:
+    """Refuse at once what all cells of a kind would fail on. Says whether a model is synthetic."""
+    if parent and len({cell.recipe.model for cell in cells}) > 1:
+        raise UserError(
+            "train.init_from fixes the architecture, so sizes cannot vary. Give one size."
+        )
+    kinds = {(c.recipe.model.kind, c.recipe.objective.model_dump_json()): c for c in cells}
+    cards = [
+        read_card(c.model) if c.model else plan_run(c.recipe, parent).card for c in kinds.values()
+    ]
+    for cell, card in zip(kinds.values(), cards, strict=True):
+        if cell.scoring.probe and not card.frames:
+            from allsky.inference.probe import probe_target
+
+            probe_target(card)
+    return any(card.synthetic for card in cards)
+
+
+def _report(
+    design: Design, slots: Sequence[Slot], folder: Path, synthetic: bool, ledger: Ledger
+) -> dict[str, Any]:
+    from allsky.report.charts import draw_chart
+
+    if not slots:
+        raise UserError(
+            "No proposal made a valid recipe. Give study.space values that go together."
+        )
+    rows = table(slots, synthetic)
+    files = {CELLS_FILE: rows[~rows["baseline"]], "baselines.csv": rows[rows["baseline"]]}
+    for stale in (*folder.glob("plots/*.png"), folder / "baselines.csv"):
+        stale.unlink(missing_ok=True)
+    for file, part in files.items():
+        if len(part):
+            write_csv(part.drop(columns="baseline"), folder / file)
+            ledger.parent.log_file(folder / file)
+    finished = rows[rows["status"] == "finished"]
+    problems = [
+        f"{slot.cell.title} {row.status}, and is left out: {row.reason}"
+        for slot, row in zip(slots, rows.itertuples(), strict=True)
+        if row.status in ("failed", "diverged")
+    ]
+    if finished.empty:
+        raise UserError(f"No cell finished; see {folder / CELLS_FILE}. {' '.join(problems[:3])}")
+    found = design.findings(finished)
+    for chart in found.charts:
+        draw_chart(
+            chart,
+            folder / "plots" / f"{chart.name}.png",
+            f"{folder.name}: {chart.name}",
+            synthetic=synthetic,
+        )
+    law = _law(files[CELLS_FILE], folder, synthetic, found) if found.fit_law else None
+    plots = sorted(folder.glob("plots/*.png"))
+    for plot in plots:
+        ledger.parent.log_file(plot, "plots")
+    ledger.parent.set_tags({"mlflow.note.content": "\n\n".join(found.sentences + problems)[:5000]})
+    return {
+        "axes": list(dict.fromkeys(axis for slot in slots for axis in slot.cell.labels)),
+        "cells": json.loads(rows.to_json(orient="records", double_precision=15)),
+        "findings": found.sentences + problems,
+        "law": law,
+        "csv": str(folder / CELLS_FILE),
+        "plots": [str(plot) for plot in plots],
+        "model": _register_best(finished, slots, ledger, folder.name) if found.ranked else None,
+    }
+
+
+def _law(
+    rows: pd.DataFrame, folder: Path, synthetic: bool, found: Findings
+) -> dict[str, Any] | None:
+    from allsky.report.law_figure import draw_law
+    from allsky.studies.law import fit_law
+
+    try:
+        law = fit_law(rows)
+    except UserError as error:
+        found.sentences.append(f"No law was fitted. {error}")
+        return None
+    draw_law(law, rows, folder / "plots" / "law.png", folder.name, synthetic=synthetic)
+    return law.summary([_NEXT_BUDGET_FACTOR * law.rows["flops"].max()]) | {"synthetic": synthetic}
+
+
+def _register_best(
+    finished: pd.DataFrame, slots: Sequence[Slot], ledger: Ledger, name: str
+) -> str | None:
+    if (candidates := finished[~finished["baseline"]]).empty:
+        return None
+    slot = slots[candidates["loss"].idxmin()]
+    card = read_card(slot.model)
+    label = " It trained on SYNTHETIC data." if card.synthetic else ""
+    description = f"The cell of {name} with the lowest validation loss: {slot.cell.title}.{label}"
+    tags = {"val_loss": str(card.val_loss), "synthetic": str(card.synthetic).lower()}
+    return register(ledger.child(slot), name, slot.model, description, tags)

@@ -1,0 +1,114 @@
+"""What every study is: a recipe, and a design that makes cells of it and reads their results."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, TypeVar
+
+from pydantic import BeforeValidator, Field
+
+from allsky.config import Settings, override, split_commas
+from allsky.errors import UserError
+from allsky.recipes.recipe import Recipe
+from allsky.studies.cells import Cell
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+MAX_CELLS = 2000
+BRANCHING = {"optimizer.schedule": "constant", "optimizer.warmup_steps": 20}
+"""The changes to a recipe that let one run serve every budget."""
+
+T = TypeVar("T")
+
+
+def _listed(values: object) -> object:
+    return [values] if isinstance(values, int | float) else split_commas(values)
+
+
+def _whole(value: object) -> object:
+    """Lets a count be written `2e6`."""
+    return float(value) if isinstance(value, str) and "e" in value.lower() else value
+
+
+Axis = Annotated[tuple[T, ...], Field(max_length=MAX_CELLS), BeforeValidator(_listed)]
+Count = Annotated[int, Field(ge=1, le=10**15), BeforeValidator(_whole)]
+Positive = Annotated[float, Field(gt=0)]
+Seeds = Annotated[Axis[Annotated[int, Field(ge=0)]], Field(min_length=1)]
+
+
+@dataclass(frozen=True)
+class Chart:
+    """A panel for each of `ys`, with a line for each value of `series`. Seeds are averaged."""
+
+    name: str
+    table: "pd.DataFrame"
+    x: str
+    ys: list[str]
+    series: str | None = None
+
+
+@dataclass
+class Findings:
+    sentences: list[str] = field(default_factory=list)
+    charts: list[Chart] = field(default_factory=list)
+    fit_law: bool = False
+    ranked: bool = True
+    """Whether the cells' losses compare, so that the lowest marks the model to register."""
+
+
+class Design(Settings):
+    """The options of a study itself."""
+
+    swept: ClassVar[Mapping[str, str]] = {}
+    """The keys that each cell sets for itself, and the options that change them."""
+
+    slots: int | None = Field(None, ge=1)
+    """Trials at a time. By default, as many as the cluster holds."""
+
+    @abstractmethod
+    def cells(self, recipe: Recipe) -> list[Cell]:
+        """Every cell of the study, finished or not."""
+
+    @abstractmethod
+    def findings(self, finished: "pd.DataFrame") -> Findings:
+        """From a row for each finished cell, of which there is at least one."""
+
+
+D = TypeVar("D", bound=Design)
+
+
+class Study(Recipe, Generic[D]):
+    """The recipe that all cells start from, with the design under `study`."""
+
+    study: D
+
+    @property
+    def recipe(self) -> Recipe:
+        return Recipe(**{name: getattr(self, name) for name in Recipe.model_fields})
+
+
+@dataclass(frozen=True)
+class StudyPreset:
+    name: str
+    recipe: str
+    """The preset that its cells train, unless the user gives another."""
+    design: Design
+    changes: Mapping[str, Any] = field(default_factory=dict)
+    """To whichever recipe is used."""
+    sizing: Mapping[str, Any] = field(default_factory=dict)
+    """To its own recipe alone."""
+
+
+def with_budget(recipe: Recipe, samples: int) -> Recipe:
+    return override(
+        recipe, {"train.steps": math.ceil(samples / recipe.train.batch_size), "train.epochs": None}
+    )
+
+
+def require_few_cells(*axes: tuple) -> None:
+    if (count := math.prod(len(axis) for axis in axes)) > MAX_CELLS:
+        raise UserError(
+            f"The study has {count:,} cells, and may have {MAX_CELLS:,}. Shorten an axis."
+        )

@@ -1,0 +1,384 @@
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pandas as pd
+import psutil
+import pytest
+import torch
+from torch import nn
+
+import allsky
+from allsky.api.evaluate import evaluate
+from allsky.api.sweep import sweep
+from allsky.api.train import train
+from allsky.errors import UserError
+from allsky.models.folder import load_weights
+from allsky.models.registered import NETWORKS
+from allsky.recipes.presets import PRESETS
+from allsky.studies.batch_size import BatchSize
+from allsky.studies.catalogue import STUDIES, load_study
+from allsky.studies.scaling import Scaling
+from allsky.tracking.client import connect
+from allsky.train.journal import read_journal
+from support import (
+    MICRO,
+    MICRO_GFM,
+    REPOSITORY,
+    job_for,
+    json_from,
+    run_command,
+    run_plain,
+    tracked_history,
+)
+
+
+def without(changes, *keys):
+    return {key: value for key, value in changes.items() if key not in keys}
+
+
+CHIPS = without(MICRO, "model.width", "train.steps") | {
+    "optimizer.warmup_steps": 2,
+    "data.channels": "abi_c03,abi_c14",
+}
+GRID = {"study.sizes": [4, 8], "study.budgets": [20, 40], "study.distinct": 1, "study.probe": False}
+FRAMES = MICRO_GFM["weathergfm-tiny"] | {
+    "cluster.workers": 0,
+    "objective.tasks": "vil-spatial-sr,vil-temporal-sr",
+    "objective.unseen_tasks": "vil-spatial-sr-8x",
+}
+
+
+@pytest.fixture
+def on_chips(chip_store, tmp_path):
+    return CHIPS | {
+        "data.store": str(chip_store),
+        "run.storage": str(tmp_path),
+        "run.name": tmp_path.name[:40],
+    }
+
+
+@pytest.fixture
+def on_frames(event_store, tmp_path):
+    return FRAMES | {"data.store": str(event_store), "run.storage": str(tmp_path)}
+
+
+@pytest.fixture
+def own_presets():
+    yield
+    for name in NETWORKS:
+        del PRESETS[name]
+    NETWORKS.clear()
+
+
+def words(changes):
+    return [f"{key}={value}" for key, value in changes.items()]
+
+
+def children(summary):
+    client, experiment = connect()
+    return client.search_runs([experiment], f"tags.mlflow.parentRunId = '{summary['run_id']}'")
+
+
+def trained_steps(folder):
+    """How often a step was trained, over all the cells of a study."""
+    journals = Path(folder).glob("cells/*/*/metrics.jsonl")
+    return sum("loss" in metrics for journal in journals for _, metrics in read_journal(journal))
+
+
+def test_branches_equal_runs_of_their_own_and_a_second_sweep_trains_only_what_is_new(
+    on_chips, chip_store, tmp_path
+):
+    changes = on_chips | GRID | {"cluster.workers": 0}
+    first = sweep("svtoa-scaling", changes)
+    assert trained_steps(first["folder"]) == 2 * (5 + 10 - 4)
+
+    alone = CHIPS | {"model.width": 8, "train.steps": 10, "optimizer.schedule": "constant"}
+    history, weights = run_plain(job_for(chip_store, tmp_path / "alone", alone))
+    cell = first["cells"][-1]
+    torch.testing.assert_close(load_weights(Path(cell["model"])), weights, atol=0, rtol=0)
+    assert cell["loss"] == pytest.approx(history["val_loss"][10], abs=1e-12)
+    (run,) = (run for run in children(first) if run.info.run_name.startswith("size=8 budget=40"))
+    assert tracked_history(run.info.run_id)["loss"] == history["loss"]
+    assert cell["parameters"] == sum(
+        w.numel() for n, w in weights.items() if n.startswith("encoder.")
+    )
+    assert cell["flops"] > 6 * cell["parameters"] * cell["samples"]  # a chip has many tokens
+
+    more = {"study.sizes": [4, 8, 12], "study.budgets": [20, 30, 40], "study.probe": True}
+    second = sweep("svtoa-scaling", changes | more)
+    assert trained_steps(second["folder"]) == 22 + 2 * (8 - 4) + (5 + 8 - 4 + 10 - 6)
+    assert (second["run_id"], len(children(second))) == (first["run_id"], 9)
+    assert {run.info.status for run in children(second)} == {"FINISHED"}
+    assert "probe ranks the models" in second["findings"][0]
+    assert second["law"]["points"] == len(pd.read_csv(second["csv"])) == 9
+    assert not second["law"]["determined"]
+    assert all(Path(plot).stat().st_size > 10_000 for plot in second["plots"])
+    assert allsky.load(second["model"]).card.val_loss == pytest.approx(
+        min(c["loss"] for c in second["cells"])
+    )
+    assert sweep("svtoa-scaling", changes | more)["kept"] == 9
+
+
+def test_a_diverged_cell_is_reported_and_the_rest_finish(on_chips, cli):
+    grid = {"study.batch_sizes": 4, "study.rate_factors": "1,1e30", "study.budgets": "12,24"}
+    changes = (
+        without(on_chips, "train.batch_size") | grid | {"model.width": 4, "cluster.workers": 0}
+    )
+    status, output, _ = cli("sweep", "batch-size", *words(changes))
+    assert status == 0
+    assert output.count("diverged, and is left out") == output.count("finished") == 2
+
+
+def test_single_task_vits_stand_beside_weathergfm_and_outside_the_law(on_frames):
+    grid = {"study.sizes": 16, "study.budgets": 48, "study.distinct": "0.5,1"}
+    summary = sweep("weathergfm-scaling", without(on_frames, "model.width", "train.steps") | grid)
+    assert [cell["samples"] for cell in summary["cells"]] == [48, 48, 24, 24]
+    assert (
+        len(pd.read_csv(summary["csv"]))
+        == len(pd.read_csv(Path(summary["folder"], "baselines.csv")))
+        == 2
+    )
+    assert "On vil-spatial-sr, WeatherGFM has the lower loss in" in summary["findings"][0]
+
+
+def test_mixes_and_prompts_are_scored_as_evaluate_scores_them(on_frames, event_store, cli):
+    mixes = sweep("task-mix", on_frames | {"study.samples": 8})
+    assert [cell["mix"] for cell in mixes["cells"]] == ["single", "four"]
+    assert all(
+        cell[f"rmse/{task}"] > 0
+        for cell in mixes["cells"]
+        for task in ("vil-temporal-sr", "vil-spatial-sr-8x")
+    )
+
+    model = mixes["cells"][1]["model"]
+    status, output, _ = cli(
+        "sweep",
+        "prompt-strategy",
+        *words(on_frames),
+        f"study.model={model}",
+        "study.samples=8",
+        "--json",
+    )
+    prompts = json.loads(output)
+    assert (status, trained_steps(prompts["folder"])) == (0, 0)
+    random = prompts["cells"][0]
+    rows = evaluate(
+        model, event_store, split="val", max_samples=8, tasks=["vil-spatial-sr"], prompt="random"
+    ).scores
+    for metric in ("rmse", "rmse_prompt_worst"):
+        (expected,) = (row.value for row in rows if (row.method, row.metric) == ("model", metric))
+        assert random[f"{metric}/vil-spatial-sr"] == pytest.approx(expected)
+
+
+def test_the_batch_that_wastes_compute_is_found():
+    rows = [
+        {
+            "batch": batch,
+            "rate": rate,
+            "samples": samples,
+            "loss": (samples / (1 + batch / 256)) ** -0.3 * (1 + abs(rate - 2)),
+        }
+        for batch in (16, 64, 256, 1024)
+        for rate in (1, 2, 4)
+        for samples in (1000, 4000, 16_000)
+    ]
+    design = BatchSize(batch_sizes=[16], budgets=[1, 2])
+    sentences = design.findings(pd.DataFrame(rows)).sentences
+    assert "batch 16 takes 1,000; batch 64 takes 1,176; batch 256 takes 1,882" in sentences[0]
+    assert sentences[1].startswith("Batch 64 is the largest")
+    assert len(sentences) == 2
+
+
+def test_a_probe_that_disagrees_with_the_loss_is_pointed_out():
+    cells = pd.DataFrame({"size": ["8", "16"], "loss": [0.2, 0.1], "probe": [3.0, 4.0]})
+    cells = cells.assign(budget=1, distinct=1, baseline=False)
+    (sentence,) = Scaling(sizes=[8], budgets=[1]).findings(cells).sentences
+    assert "The loss puts size 16, budget 1, distinct 1 first, and the probe size 8" in sentence
+
+
+@pytest.mark.parametrize(
+    ("study", "changes", "message"),
+    [
+        ("svtoa-scalling", {}, "Did you mean 'svtoa-scaling'"),
+        ("svtoa-scaling", {"sizes": 8}, "Did you mean 'study.sizes'"),
+        ("svtoa-scaling", {"train.steps": 8}, "Change study.budgets"),
+        ("svtoa-scaling", {"study.sizes": "gaint"}, "Did you mean 'giant'"),
+        ("svtoa-scaling", {"study.distinct": "2e6"}, "asks for 2,000,000 samples"),
+        ("svtoa-scaling", {"study.budgets": list(range(1, 999))}, "may have 2,000"),
+        ("svtoa-scaling", {"data.channels": "abi_c03"}, "The probe needs a band at 11"),
+        ("prompt-strategy", {}, "Add study.model"),
+        ("search", {"study.space": {"optimizer.rat": "1..2"}}, "Did you mean 'optimizer.rate'"),
+        ("search", {"study.space": {"optimizer.rate": "2..1"}}, "to a larger one"),
+        (
+            "search",
+            {"study.space": {"train.val_samples": [1, 2]}},
+            "what the validation loss measures",
+        ),
+    ],
+)
+def test_mistakes_are_named_before_anything_starts(chip_store, tmp_path, study, changes, message):
+    with pytest.raises(UserError, match=message):
+        sweep(study, {"data.store": str(chip_store), "run.storage": str(tmp_path)} | changes)
+    assert not list(tmp_path.iterdir())
+
+
+def test_every_study_has_a_paper_size_and_a_script():
+    for name in (name for name in STUDIES if not name.endswith("-paper")):
+        assert load_study(f"{name}-paper").data.store is None
+        assert f'"{name}"' in (REPOSITORY / "tuning" / f"{name.replace('-', '_')}.py").read_text()
+    assert (
+        load_study(str(REPOSITORY / "tuning" / "radar_scaling.yaml")).study.held_out[0].budget
+        == 40960
+    )
+
+
+class Small(nn.Module):
+    def __init__(self, inputs, outputs, width=4):
+        super().__init__()
+        self.register_buffer("gain", torch.tensor(0.5))
+        self.body, self.head = nn.Conv2d(inputs, width, 3, padding=1), nn.Conv2d(width, outputs, 1)
+
+    def forward(self, x):
+        return self.head(self.gain * self.body(x).relu())
+
+
+def test_ones_own_network_trains_loads_and_is_checked(own_presets, chip_store, event_store):
+    short = {"train.steps": 4, "train.batch_size": 4, "train.val_samples": 4, "cluster.workers": 0}
+    allsky.register_model("small-frames", Small, like="weathergfm-tiny", width=4)
+    result = train("small-frames", short | {"data.store": str(event_store)})
+    assert allsky.load(result.model).predict(torch.rand(4, 32, 32)).shape == (2, 32, 32)
+
+    allsky.register_model("small", Small)
+    changes = short | {"data.store": str(chip_store), "optimizer.rate": 0.01, "run.name": "own"}
+    model = allsky.load(train("small", changes).folder)
+    chips, mask = 250 * torch.rand(2, 14, 128, 128), torch.zeros(2, 16, 16, dtype=torch.bool)
+    mask[:, 0, 0] = True
+    peeked = chips.clone()
+    peeked[:, :, :8, :8] = 0
+    assert model.reconstruct(chips, mask).equal(model.reconstruct(peeked, mask))
+
+    for network, message in [
+        (lambda inputs, outputs: nn.Conv2d(inputs, outputs, 3), r"into \(2, 14, 126, 126\)"),
+        (
+            lambda inputs, outputs: nn.Sequential(Small(inputs, outputs), nn.BatchNorm2d(outputs)),
+            "GroupNorm",
+        ),
+    ]:
+        allsky.register_model("small", network)
+        with pytest.raises(UserError, match=r"model\.code was"):
+            train("small", changes)
+        with pytest.raises(UserError, match=message):
+            train("small", without(changes, "run.name"))
+    del NETWORKS["small-frames"], PRESETS["small-frames"]
+    with pytest.raises(UserError, match=r"register_model\('small-frames'"):
+        allsky.load(result.folder)
+
+
+SCRIPT = """
+import json, sys, time
+import allsky, ray
+from torch import nn
+from allsky.api.sweep import sweep
+from allsky.cluster.session import ray_session
+
+class Mine(nn.Module):
+    def __init__(self, inputs, outputs, width):
+        super().__init__()
+        self.body, self.head = nn.Conv2d(inputs, width, 1), nn.Conv2d(width, outputs, 1)
+
+    def forward(self, x):
+        if self.body.out_channels == 7 and ray.get_runtime_context().get_actor_id():
+            raise RuntimeError("seven is unlucky")
+        return self.head(self.body(x))
+
+allsky.register_model("mine", Mine, width=4)
+with ray_session():
+    summaries = [sweep(*arguments) for arguments in json.loads(sys.argv[1])]
+    time.sleep(3)
+    free = ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"]
+print(json.dumps({"summaries": summaries, "free": free}))
+"""
+
+
+def own_script(tmp_path, *sweeps):
+    (tmp_path / "mine.py").write_text(SCRIPT)
+    command = [sys.executable, tmp_path / "mine.py", json.dumps(sweeps)]
+    return json_from(subprocess.run(command, capture_output=True, text=True))
+
+
+@pytest.mark.processes
+def test_eight_trials_on_two_slots_and_a_fresh_database_and_a_search(
+    chip_store, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("ALLSKY_HOME", str(tmp_path / "home"))
+    common = {
+        "recipe": "mine",
+        "data.store": str(chip_store),
+        "train.val_samples": 4,
+        "study.slots": 2,
+    }
+    grid = common | GRID | {"study.sizes": list(range(1, 9)), "study.budgets": [16, 32]}
+    space = {"optimizer.rate": "1e-5..1e-1", "objective.mask_ratio": [0.3, 0.6]}
+    search = common | {"study.space": space, "train.steps": 9, "study.trials": 6}
+    output = own_script(
+        tmp_path,
+        ("svtoa-scaling", grid),
+        ("search", search),
+        ("search", search | {"study.trials": 8}),
+    )
+    scaling, first, second = output["summaries"]
+    assert output["free"]
+
+    ends = {(cell["size"] == "7", cell["status"], cell["reason"]) for cell in scaling["cells"]}
+    assert ends == {(False, "finished", ""), (True, "failed", "seven is unlucky")}
+    assert scaling["law"]["points"] == 14
+    assert (
+        sorted(run.info.status for run in children(scaling)) == ["FAILED"] * 2 + ["FINISHED"] * 14
+    )
+
+    assert {cell["status"] for cell in first["cells"]} == {"finished", "pruned"}
+    assert second["cells"][:6] == first["cells"]
+    assert len(children(second)) == len(second["cells"]) == 8
+    assert trained_steps(second["folder"]) < 8 * 9
+
+
+@pytest.mark.processes
+def test_a_killed_sweep_is_finished_by_the_same_command_with_no_cell_repeated(on_chips, tmp_path):
+    grid = GRID | {"study.budgets": [40, 80, 160], "study.slots": 1}
+    arguments = ["sweep", "svtoa-scaling", *words(on_chips | grid), "--json"]
+    with psutil.Popen([sys.executable, "-m", "allsky", *arguments]) as driver:
+        while len(list(tmp_path.glob("*/cells/*/*/outcome.json"))) < 2:
+            assert driver.poll() is None
+            time.sleep(0.05)
+        family = driver.children(recursive=True)
+        driver.send_signal(signal.SIGKILL)
+    _, alive = psutil.wait_procs(family, timeout=20)
+    assert {process.status() for process in alive} <= {psutil.STATUS_ZOMBIE}
+    ended = [file.with_name("metrics.jsonl") for file in tmp_path.glob("*/cells/*/*/outcome.json")]
+    before = [file.read_bytes() for file in ended]
+
+    summary = json_from(run_command(*arguments))
+    assert 2 <= summary["kept"] == len(ended) < 6
+    assert [file.read_bytes() for file in ended] == before
+    assert [run.info.status for run in children(summary)] == ["FINISHED"] * 6
+
+    refused = run_command(*arguments, "cluster.workers=4096", "study.seeds=1")
+    assert (refused.returncode, "4096 workers" in refused.stderr) == (2, True)
+
+
+@pytest.mark.processes
+def test_trials_of_two_workers_under_zero_give_the_losses_of_one_process(on_chips):
+    changes = on_chips | GRID | {"study.sizes": 4}
+    here = sweep("svtoa-scaling", changes | {"cluster.workers": 0})
+    shutil.rmtree(here["folder"])
+    on_ray = json_from(
+        run_command("sweep", "svtoa-scaling", *words(changes), "cluster.workers=2", "--json")
+    )
+    assert [cell["loss"] for cell in on_ray["cells"]] == pytest.approx(
+        [cell["loss"] for cell in here["cells"]], abs=1e-5
+    )
