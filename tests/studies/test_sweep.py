@@ -4,6 +4,8 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -18,7 +20,7 @@ from allsky.api.sweep import sweep
 from allsky.api.train import train
 from allsky.errors import UserError
 from allsky.models.folder import load_weights
-from allsky.models.registered import NETWORKS
+from allsky.models.registered import NETWORKS, code_digest
 from allsky.recipes.presets import PRESETS
 from allsky.studies.batch_size import BatchSize
 from allsky.studies.catalogue import STUDIES, load_study
@@ -134,8 +136,36 @@ def test_a_diverged_cell_is_reported_and_the_rest_finish(on_chips, cli):
     assert output.count("diverged, and is left out") == output.count("finished") == 2
 
 
+def test_a_weathergfm_that_diverges_does_not_crash(on_frames):
+    with pytest.raises(UserError, match=r"No cell finished.*not finite"):
+        sweep("task-mix", on_frames | {"optimizer.rate": 1e30})
+
+
+def test_a_new_parent_makes_new_cells_and_a_deleted_run_is_made_again(on_chips):
+    here = on_chips | {"cluster.workers": 0}
+    parent = here | {"model.width": 4, "train.steps": 3, "run.name": "moving-parent"}
+    grid = (
+        here
+        | GRID
+        | {"study.sizes": 4, "study.budgets": 12, "train.init_from": "models:/moving-parent/latest"}
+    )
+    train("svtoa-tiny", parent)
+    first = sweep("svtoa-scaling", grid)
+    connect()[0].delete_run(children(first)[0].info.run_id)
+    assert (sweep("svtoa-scaling", grid)["kept"], len(children(first))) == (1, 1)
+    train("svtoa-tiny", parent | {"train.seed": 1, "run.storage": f"{first['folder']}-other"})
+    assert sweep("svtoa-scaling", grid)["kept"] == 0
+    with pytest.raises(UserError, match="not by a study"):
+        sweep("svtoa-scaling", grid | {"run.name": "moving-parent"})
+
+
 def test_single_task_vits_stand_beside_weathergfm_and_outside_the_law(on_frames):
-    grid = {"study.sizes": 16, "study.budgets": 48, "study.distinct": "0.5,1"}
+    grid = {
+        "optimizer.warmup_steps": 1,
+        "study.sizes": 16,
+        "study.budgets": 48,
+        "study.distinct": "0.5,1",
+    }
     summary = sweep("weathergfm-scaling", without(on_frames, "model.width", "train.steps") | grid)
     assert [cell["samples"] for cell in summary["cells"]] == [48, 48, 24, 24]
     assert (
@@ -148,7 +178,7 @@ def test_single_task_vits_stand_beside_weathergfm_and_outside_the_law(on_frames)
 
 def test_mixes_and_prompts_are_scored_as_evaluate_scores_them(on_frames, event_store, cli):
     mixes = sweep("task-mix", on_frames | {"study.samples": 8})
-    assert [cell["mix"] for cell in mixes["cells"]] == ["single", "four"]
+    assert [cell["mix"] for cell in mixes["cells"]] == ["single", "all"]
     assert all(
         cell[f"rmse/{task}"] > 0
         for cell in mixes["cells"]
@@ -211,6 +241,9 @@ def test_a_probe_that_disagrees_with_the_loss_is_pointed_out():
         ("svtoa-scaling", {"study.distinct": "2e6"}, "asks for 2,000,000 samples"),
         ("svtoa-scaling", {"study.budgets": list(range(1, 999))}, "may have 2,000"),
         ("svtoa-scaling", {"data.channels": "abi_c03"}, "The probe needs a band at 11"),
+        ("svtoa-scaling", {"study.budgets": "250,256"}, "would be the same run"),
+        ("svtoa-scaling", {"study.budgets": 40}, "ends within the warm-up"),
+        ("search", {"study.space": {"optimizer": [{"rate": 1}]}}, "is a group"),
         ("prompt-strategy", {}, "Add study.model"),
         ("search", {"study.space": {"optimizer.rat": "1..2"}}, "Did you mean 'optimizer.rate'"),
         ("search", {"study.space": {"optimizer.rate": "2..1"}}, "to a larger one"),
@@ -279,6 +312,22 @@ def test_ones_own_network_trains_loads_and_is_checked(own_presets, chip_store, e
         allsky.load(result.folder)
 
 
+def test_a_networks_digest_follows_its_arguments_closures_and_class_values():
+    def closing_over(width):
+        return lambda inputs, outputs: Small(inputs, outputs, width)
+
+    variants = [
+        Small,
+        partial(Small, width=3),
+        partial(Small, width=9),
+        closing_over(3),
+        closing_over(9),
+    ]
+    variants += [type("Small", (Small,), {"kernel": size}) for size in (3, 9)]
+    assert len(set(map(code_digest, variants))) == len(variants)
+    assert code_digest(closing_over(3)) == code_digest(closing_over(3))
+
+
 SCRIPT = """
 import json, sys, time
 import allsky, ray
@@ -322,7 +371,11 @@ def test_eight_trials_on_two_slots_and_a_fresh_database_and_a_search(
         "train.val_samples": 4,
         "study.slots": 2,
     }
-    grid = common | GRID | {"study.sizes": list(range(1, 9)), "study.budgets": [16, 32]}
+    grid = (
+        common
+        | GRID
+        | {"study.sizes": list(range(1, 9)), "study.budgets": [16, 32], "optimizer.warmup_steps": 1}
+    )
     space = {"optimizer.rate": "1e-5..1e-1", "objective.mask_ratio": [0.3, 0.6]}
     search = common | {"study.space": space, "train.steps": 9, "study.trials": 6}
     output = own_script(
@@ -356,9 +409,15 @@ def test_a_killed_sweep_is_finished_by_the_same_command_with_no_cell_repeated(on
             assert driver.poll() is None
             time.sleep(0.05)
         family = driver.children(recursive=True)
+        training = {process.pid for process in family if "Implicit" in " ".join(process.cmdline())}
+        assert training
         driver.send_signal(signal.SIGKILL)
-    _, alive = psutil.wait_procs(family, timeout=20)
+    trainers = [process for process in family if process.pid in training]
+    _, alive = psutil.wait_procs(trainers, timeout=20)
     assert {process.status() for process in alive} <= {psutil.STATUS_ZOMBIE}
+    for process in family:  # Ray's agents take a minute to notice
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
     ended = [file.with_name("metrics.jsonl") for file in tmp_path.glob("*/cells/*/*/outcome.json")]
     before = [file.read_bytes() for file in ended]
 

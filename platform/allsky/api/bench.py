@@ -13,8 +13,12 @@ from allsky.api.sweep import sweep
 from allsky.api.train import train
 from allsky.bench.race import Race, Size
 from allsky.errors import UserError, unknown
+from allsky.files import absolute, home
+from allsky.store.record import read_finished_record
 
 BENCHMARKS = (
+    "svtoa-quality",
+    "weathergfm-quality",
     "svtoa-step",
     "loader",
     "overhead",
@@ -28,8 +32,19 @@ BENCHMARKS = (
 )
 
 
-def bench(name: str, size: Size = "small", *, progress: Progress = silently) -> dict[str, Any]:
-    """Time ours and the baseline in turns, on the same synthetic input."""
+def bench(
+    name: str,
+    size: Size = "small",
+    *,
+    store: str | os.PathLike[str] | None = None,
+    quick: bool = False,
+    progress: Progress = silently,
+) -> dict[str, Any]:
+    """Time ours and the baseline in turns, on one input: synthetic, unless `store` is given."""
+    if (store or quick) and not name.endswith("-quality"):
+        raise UserError("--store and --quick are for svtoa-quality and weathergfm-quality.")
+    path, plot = absolute(store) if store else None, home() / "bench" / f"{name}-{size}.png"
+    synthetic = path is None or read_finished_record(path).synthetic
     if name not in BENCHMARKS:
         raise unknown("benchmark", name, BENCHMARKS)
     try:
@@ -40,11 +55,12 @@ def bench(name: str, size: Size = "small", *, progress: Progress = silently) -> 
             "`pip install -c constraints.txt '.[bench]'`."
         ) from None
     with tempfile.TemporaryDirectory(prefix="allsky-bench-") as folder:
-        results = module.run(Race(size, Path(folder), progress, train, sweep))
+        results = module.run(Race(size, Path(folder), progress, train, sweep, plot, path, quick))
     return {
         "benchmark": name,
         "size": size,
-        "synthetic": True,
+        "synthetic": synthetic,
+        "plot": str(plot) if name.endswith("-quality") else None,
         "hardware": _hardware(),
         "results": [asdict(result) for result in results],
     }

@@ -18,14 +18,14 @@ from allsky.models.card import read_card
 from allsky.recipes.assemble import plan_run
 from allsky.recipes.recipe import DEMO, Recipe
 from allsky.store.record import read_finished_record
-from allsky.studies.catalogue import load_study
-from allsky.studies.cells import CELLS_FILE, Cell, Slot, digest
+from allsky.studies.catalogue import STUDIES, load_study
+from allsky.studies.cells import CELLS_FILE, Cell, Slot, digest, model_digest
 from allsky.studies.design import Design, Findings, Study
 from allsky.studies.ledger import Ledger, table, write_csv
 from allsky.studies.prompts import PromptStrategy
 from allsky.studies.running import SearchRun, run_cells
 from allsky.studies.search import Search
-from allsky.tracking.registry import register
+from allsky.tracking.registry import register, registered_tags
 from allsky.tracking.runs import code_version
 
 _SETTINGS_FILE = "study.json"
@@ -45,27 +45,37 @@ def sweep(
         if isinstance(study, Study)
         else load_study(str(study), changes)
     )
+    on_demo_data = str(chosen.data.store).startswith(DEMO)
+    if on_demo_data and chosen.run.name in STUDIES:  # kept apart from the same study of real data
+        chosen = override(chosen, {"run.name": f"{chosen.run.name}-demo"})
     storage = absolute(chosen.run.storage or home() / "studies")
     recipe = resolve(override(chosen.recipe, {"run.storage": str(storage)}))
-    name, design = str(recipe.run.name), _with_model(chosen, recipe, progress)
+    name, design = str(recipe.run.name), _with_model(chosen, recipe, on_demo_data, progress)
     folder = storage / name
     parent = model_folder(recipe.train.init_from) if recipe.train.init_from else None
     records = [read_finished_record(Path(store)) for store in recipe.data.stores]
     fingerprint = "+".join(record.fingerprint for record in records)
     cells = design.cells(recipe)
     synthetic = _check(cells or [Cell({}, recipe)], parent) or any(r.synthetic for r in records)
-    slot_of = partial(Slot, study_folder=folder, data_fingerprint=fingerprint)
+    origin = next((cell.model for cell in cells if cell.model), parent)
+    slot_of = partial(
+        Slot,
+        study_folder=folder,
+        data_fingerprint=fingerprint,
+        model_digest=model_digest(origin) if origin else "",
+    )
+    _require_distinct(grid := [slot_of(cell) for cell in cells])
+    if any(tags.get("study") != name for tags in registered_tags(name)):
+        raise UserError(
+            f"The model '{name}' is registered, and not by a study. Choose another run.name."
+        )
 
     with exclusive(storage / f".{name}.lock", f"the study {folder}"):
         if not (folder / _SETTINGS_FILE).exists():
             require_absent(folder)
         write_text(folder / _SETTINGS_FILE, chosen.model_dump_json(indent=2))
         search = SearchRun(design, recipe, slot_of, parent) if isinstance(design, Search) else None
-        slots = (
-            search.slots
-            if search
-            else list({(s := slot_of(c)).folder: s for c in reversed(cells)}.values())[::-1]
-        )
+        slots = search.slots if search else grid
         kept = sum(slot.done for slot in slots)
         log.info("The study '%s' is kept in %s. %d cells are already finished.", name, folder, kept)
         tags = {
@@ -80,8 +90,8 @@ def sweep(
                 slots, lambda: progress(sum(bool(s.outcome()) for s in slots), total)
             ):
                 search.run() if search else run_cells(slots, recipe.cluster, design.slots, parent)
-            ledger.copy(slots)
-            summary = _report(design, slots, folder, synthetic, ledger)
+            summary = _report(design, slots, folder, synthetic)
+            summary["model"] = _track(summary, slots, folder, ledger)
         except BaseException as error:
             ledger.parent.end("FAILED" if isinstance(error, Exception) else "KILLED")
             raise
@@ -95,13 +105,13 @@ def sweep(
     } | summary
 
 
-def _with_model(study: Study, recipe: Recipe, progress: Progress) -> Design:
+def _with_model(study: Study, recipe: Recipe, on_demo_data: bool, progress: Progress) -> Design:
     """A study of one model is given that model's folder."""
     if not isinstance(design := study.study, PromptStrategy):
         return design
     model = design.model
     if model is None:
-        if not str(study.data.store).startswith(DEMO):
+        if not on_demo_data:
             raise UserError("This study scores one model, and trains none. Add study.model=MODEL.")
         demo = {
             "run.name": f"demo-{digest(study.recipe.model_dump(exclude={'run', 'cluster'}))}",
@@ -110,6 +120,16 @@ def _with_model(study: Study, recipe: Recipe, progress: Progress) -> Design:
         }
         model = train(recipe, demo, progress=progress).folder
     return design.model_copy(update={"model": str(model_folder(model))})
+
+
+def _require_distinct(slots: Sequence[Slot]) -> None:
+    seen: dict[Path, Slot] = {}
+    for slot in slots:
+        if (first := seen.setdefault(slot.folder.path, slot)) is not slot:
+            raise UserError(
+                f"The cells '{first.cell.title}' and '{slot.cell.title}' would be the same run. "
+                "Leave one out; budgets are rounded up to whole steps."
+            )
 
 
 def _check(cells: Sequence[Cell], parent: Path | None) -> bool:
@@ -130,9 +150,7 @@ def _check(cells: Sequence[Cell], parent: Path | None) -> bool:
     return any(card.synthetic for card in cards)
 
 
-def _report(
-    design: Design, slots: Sequence[Slot], folder: Path, synthetic: bool, ledger: Ledger
-) -> dict[str, Any]:
+def _report(design: Design, slots: Sequence[Slot], folder: Path, synthetic: bool) -> dict[str, Any]:
     from allsky.report.charts import draw_chart
 
     if not slots:
@@ -146,12 +164,13 @@ def _report(
     for file, part in files.items():
         if len(part):
             write_csv(part.drop(columns="baseline"), folder / file)
-            ledger.parent.log_file(folder / file)
     finished = rows[rows["status"] == "finished"]
     problems = [
-        f"{slot.cell.title} {row.status}, and is left out: {row.reason}"
+        f"{slot.cell.title}: {row.reason}"
+        if row.status == "finished"
+        else f"{slot.cell.title} {row.status}, and is left out: {row.reason}"
         for slot, row in zip(slots, rows.itertuples(), strict=True)
-        if row.status in ("failed", "diverged")
+        if row.reason and row.status != "pruned"
     ]
     if finished.empty:
         raise UserError(f"No cell finished; see {folder / CELLS_FILE}. {' '.join(problems[:3])}")
@@ -164,18 +183,15 @@ def _report(
             synthetic=synthetic,
         )
     law = _law(files[CELLS_FILE], folder, synthetic, found) if found.fit_law else None
-    plots = sorted(folder.glob("plots/*.png"))
-    for plot in plots:
-        ledger.parent.log_file(plot, "plots")
-    ledger.parent.set_tags({"mlflow.note.content": "\n\n".join(found.sentences + problems)[:5000]})
+    ranked = finished[~finished["baseline"]] if found.ranked else finished[:0]
     return {
         "axes": list(dict.fromkeys(axis for slot in slots for axis in slot.cell.labels)),
         "cells": json.loads(rows.to_json(orient="records", double_precision=15)),
         "findings": found.sentences + problems,
         "law": law,
         "csv": str(folder / CELLS_FILE),
-        "plots": [str(plot) for plot in plots],
-        "model": _register_best(finished, slots, ledger, folder.name) if found.ranked else None,
+        "plots": [str(plot) for plot in sorted(folder.glob("plots/*.png"))],
+        "best": int(ranked["loss"].idxmin()) if len(ranked) else None,
     }
 
 
@@ -194,14 +210,21 @@ def _law(
     return law.summary([_NEXT_BUDGET_FACTOR * law.rows["flops"].max()]) | {"synthetic": synthetic}
 
 
-def _register_best(
-    finished: pd.DataFrame, slots: Sequence[Slot], ledger: Ledger, name: str
+def _track(
+    summary: Mapping[str, Any], slots: Sequence[Slot], folder: Path, ledger: Ledger
 ) -> str | None:
-    if (candidates := finished[~finished["baseline"]]).empty:
+    """Copy the results to MLflow, and register the best cell's model."""
+    ledger.copy(slots)
+    for file in folder.glob("*.csv"):
+        ledger.parent.log_file(file)
+    for plot in summary["plots"]:
+        ledger.parent.log_file(Path(plot), "plots")
+    ledger.parent.set_tags({"mlflow.note.content": "\n\n".join(summary["findings"])[:5000]})
+    if summary["best"] is None:
         return None
-    slot = slots[candidates["loss"].idxmin()]
+    slot, name = slots[summary["best"]], folder.name
     card = read_card(slot.model)
     label = " It trained on SYNTHETIC data." if card.synthetic else ""
     description = f"The cell of {name} with the lowest validation loss: {slot.cell.title}.{label}"
-    tags = {"val_loss": str(card.val_loss), "synthetic": str(card.synthetic).lower()}
+    tags = {"val_loss": str(card.val_loss), "synthetic": str(card.synthetic).lower(), "study": name}
     return register(ledger.child(slot), name, slot.model, description, tags)

@@ -35,6 +35,10 @@ class Race:
     train: Callable[..., Any]
     sweep: Callable[..., Any]
     """These two commands as functions, for benchmarks of the whole product."""
+    plot: Path
+    store: Path | None = None
+    quick: bool = False
+    """For the quality races: where to draw, the user's data, and whether to run each side once."""
 
     def rates(
         self, contenders: Mapping[str, Callable[[], float]], rounds: int

@@ -207,20 +207,25 @@ app.command()(plan.plan)
 def bench(
     name: Annotated[str, typer.Argument(help="One of those in docs/performance.md.")],
     size: Literal["small", "large"] = "small",
+    store: Annotated[str | None, typer.Option(help="Real data, for the quality races.")] = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Race one rate and one seed.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Time allsky beside a baseline, on synthetic data. A ratio above 1 means we are ahead.
+    """Time allsky beside a baseline. A ratio above 1 means we are ahead.
 
     Example: allsky bench loader --size large
     """
     from allsky.api.bench import bench
 
     with working("rounds") as progress:
-        report = bench(name, size, progress=progress)
+        report = bench(name, size, store=store, quick=quick, progress=progress)
     if as_json:
         print_json(report)
         return
-    print(f"{report['benchmark']} ({size}), on SYNTHETIC data: {report['hardware']}")
+    data = "SYNTHETIC data" if report["synthetic"] else store
+    print(f"{report['benchmark']} ({size}), on {data}: {report['hardware']}")
+    if report["plot"]:
+        print(f"Plot: {report['plot']}")
     print_table(
         ["", "ours", "baseline", "unit", "ratio"],
         (

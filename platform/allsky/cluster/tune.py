@@ -70,14 +70,19 @@ class Bench:
 
         run_on_ray(work, self.placement, lambda event: None, folder, neighbours=self.slots)
 
-    def run_all(self, trials: Sequence[Callable[[], None]]) -> None:
-        """Each runs to its end, in the order given."""
+    def run_all(self, trials: Sequence[Callable[[], None]]) -> dict[int, Exception]:
+        """Each runs to its end, in the order given. Returns the errors of any that failed."""
         stored = ray.put(ray.cloudpickle.dumps(list(trials)))
 
         def run(values: Values) -> None:
             ray.cloudpickle.loads(ray.get(values["trials"][0]))[values["number"]]()
 
-        self._fit(run, {"number": tune.grid_search(list(range(len(trials)))), "trials": [stored]})
+        space = {"number": tune.grid_search(list(range(len(trials)))), "trials": [stored]}
+        return {
+            result.config["number"]: result.error
+            for result in self._fit(run, space)
+            if result.error
+        }
 
     def search(
         self,
@@ -92,7 +97,7 @@ class Bench:
         seed: int,
         on_start: Callable[[Values], None],
         on_stop: Callable[[Values, int, float], None],
-    ) -> None:
+    ) -> list[Exception]:
         """`climb` yields a trial's loss at each rung. `again` are tried first, within `count`."""
         import optuna
         from ray.tune.schedulers import ASHAScheduler
@@ -136,7 +141,8 @@ class Bench:
             grace_period=1,
             reduction_factor=reduction,
         )
-        self._fit(run, {}, [Notes()], search_alg=searcher, scheduler=scheduler, num_samples=count)
+        options = {"search_alg": searcher, "scheduler": scheduler, "num_samples": count}
+        return self._fit(run, {}, [Notes()], **options).errors
 
     def _fit(
         self,
@@ -144,7 +150,7 @@ class Bench:
         space: Values,
         callbacks: list | None = None,
         **options: Any,
-    ) -> None:
+    ) -> Any:
         resources = {"CPU": _DRIVER_CPUS}
         if self.in_place:
             resources = {"CPU": self.placement.cpus_per_worker, "GPU": int(self.placement.use_gpu)}
@@ -156,7 +162,7 @@ class Bench:
             warnings.catch_warnings(action="ignore"),
             redirect_stdout(io.StringIO()),
         ):
-            tune.Tuner(
+            return tune.Tuner(
                 tune.with_resources(run, resources),
                 param_space=space,
                 tune_config=tune.TuneConfig(

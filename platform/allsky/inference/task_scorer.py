@@ -81,8 +81,6 @@ class TaskScorer:
     def _methods(self, task: Task) -> dict[str, Method]:
         model = self.model
         methods = {"model": model.saved_network(task.name, self.strategy)}
-        if not self.with_baselines:
-            return methods
         twins = [
             other
             for other in model.frames.tasks
@@ -92,6 +90,8 @@ class TaskScorer:
         ]
         if twins and task in model.frames.tasks:
             methods["swapped_prompt"] = model.saved_network(twins[0].name, self.strategy)
+        if not self.with_baselines:
+            return methods
         examples = model.saved_prompts(task.name, "random")
         return methods | baselines(task, examples, unseen=task not in model.frames.tasks)
 

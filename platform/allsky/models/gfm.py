@@ -68,7 +68,8 @@ class WarpingHead(nn.Module):
             sources = evidence.sharp_and_blurred(frames)
             moved = F.grid_sample(
                 sources[:, None].expand(-1, targets, -1, -1, -1, -1).flatten(0, 2),
-                here - fields[:, 2:].permute(0, 2, 3, 1),
+                # On a CPU, a grid that has diverged to NaN would crash the backward pass.
+                here - fields[:, 2:].nan_to_num().permute(0, 2, 3, 1),
                 padding_mode="border",
                 align_corners=False,
             )

@@ -21,6 +21,16 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
+def product(x: Tensor, y: Tensor) -> Tensor:
+    """`x @ y.T` by the fastest kernel, where no gradient is needed."""
+    large = x.numel() * len(y) >= _LEAST_MULTIPLICATIONS
+    return _product(x, y) if large and x.dtype == torch.float32 and _pays_on(x.device) else x @ y.T
+
+
+def _pays_on(device: torch.device) -> bool:
+    return device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -58,5 +68,4 @@ class _OneDnnMode(TorchFunctionMode):
 
 def fast_linear_layers(device: torch.device) -> AbstractContextManager:
     """A context in which float32 `F.linear` takes the faster kernel, where there is one."""
-    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return _OneDnnMode() if device.type == "cpu" and has_avx512 else nullcontext()
+    return _OneDnnMode() if _pays_on(device) else nullcontext()

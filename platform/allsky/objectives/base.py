@@ -1,5 +1,6 @@
 """What the loop asks of an objective."""
 
+from functools import cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -8,6 +9,8 @@ from torch import Tensor
 
 from allsky.pictures import Picture
 from allsky.schedule import Batch
+
+_OWN_STREAM_FROM_BYTES = 1 << 20
 
 
 class Example(Protocol):
@@ -37,7 +40,21 @@ class Objective(Protocol):
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
-    """Copy an array to the device without making the host wait for it."""
+    """Copy an array to the device, without making the host wait or holding up earlier work."""
     if device.type == "cpu":
         return torch.tensor(array)
-    return torch.tensor(array).pin_memory().to(device, non_blocking=True)
+    pinned = torch.tensor(array).pin_memory()
+    if pinned.nbytes < _OWN_STREAM_FROM_BYTES:
+        return pinned.to(device, non_blocking=True)
+    computing = torch.accelerator.current_stream(device)
+    copying = _copy_stream(device)
+    with copying:
+        tensor = pinned.to(device, non_blocking=True)
+    computing.wait_stream(copying)
+    tensor.record_stream(computing)  # or its memory could be reused while it is still being read
+    return tensor
+
+
+@cache
+def _copy_stream(device: torch.device) -> torch.Stream:
+    return torch.Stream(device)

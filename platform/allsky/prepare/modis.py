@@ -7,11 +7,13 @@ from dataclasses import dataclass, replace
 from datetime import date
 from functools import lru_cache, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from allsky.channels import MODIS
 from allsky.errors import UnreadableFile, UserError, listing
+from allsky.maps import one_ahead
 from allsky.prepare.chips import cut, side_by_side, split_rule, usable
 from allsky.prepare.composite import MAX_SOLAR_ZENITH_DEGREES, Composite, Window, probes
 from allsky.prepare.fill import Block, OnePart, Part, Plan, is_settled
@@ -22,6 +24,9 @@ from allsky.store.composites import PLANES, PX_PER_DEGREE, STRIP_PX
 from allsky.store.layout import TIME_DTYPE
 from allsky.store.packing import CHIP_PX, is_missing, unpack
 from allsky.store.record import Source, StoreRecord
+
+if TYPE_CHECKING:
+    from allsky.sources.modis import ModisReader
 
 _DAYLIGHT_RULE = f"the daylight rule (solar zenith under {MAX_SOLAR_ZENITH_DEGREES}°)"
 _NIGHT = f"granules in which nothing passed {_DAYLIGHT_RULE}"
@@ -126,24 +131,29 @@ class Day:
         for granule in self.granules:
             yield from _why_unused(granule, self.region)
 
-    def _tile(self, window: Window) -> Iterator[Block]:
+    def _readers(self, window: Window) -> Iterator["ModisReader | UnreadableFile"]:
         from allsky.sources.modis import ModisReader
 
-        composite, synthetic, missing = None, False, set[str]()
         for granule in self.granules:
             try:
                 if scans := _daylit_scans(granule, window):
                     reader = ModisReader(granule, self.allow_missing, scans)
-                    composite = composite or Composite(window)
-                    composite.add(reader)
-                    yield Block(set_aside=reader.set_aside)
-                    synthetic, missing = (
-                        synthetic or reader.synthetic,
-                        missing | {*reader.missing_channels},
-                    )
-                    del reader  # before the next is read
+                    _ = reader.geolocation  # HDF4 must stay in this one thread
+                    yield from reader.set_aside
+                    yield reader
             except UnreadableFile as error:
-                yield Block(set_aside=(error,))
+                yield error
+
+    def _tile(self, window: Window) -> Iterator[Block]:
+        composite, synthetic, missing = None, False, set[str]()
+        for reader in one_ahead(self._readers(window)):
+            if isinstance(reader, UnreadableFile):
+                yield Block(set_aside=(reader,))
+                continue
+            composite = composite or Composite(window)
+            composite.add(reader)
+            synthetic |= reader.synthetic
+            missing.update(reader.missing_channels)
         if composite is None:
             return
         labels = Block(

@@ -22,11 +22,10 @@ def draw_chart(chart: Chart, file: Path, title: str, *, synthetic: bool) -> None
     figure.suptitle(heading(title, synthetic), parse_math=False)
     x = chart.table[chart.x]
     numeric = pd.api.types.is_numeric_dtype(x)
+    table = chart.table if numeric else chart.table.assign(**{chart.x: x.map(_plain)})
     for number, y in enumerate(chart.ys, start=1):
         panel = figure.add_subplot(rows, columns, number)
-        groups = (
-            chart.table.groupby(chart.series, sort=False) if chart.series else [("", chart.table)]
-        )
+        groups = table.groupby(chart.series, sort=False) if chart.series else [("", table)]
         for label, cells in groups:
             means = cells.groupby(chart.x, sort=numeric)[y].mean()
             (line,) = panel.plot(

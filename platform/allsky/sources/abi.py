@@ -37,7 +37,8 @@ class _BandFile:
         return float(np.ma.filled(self.file[name][...], np.nan))
 
     def _calibration(self, reflective: bool) -> np.ndarray:
-        counts = np.arange(1 << 16, dtype=np.float32)
+        # The fill is the highest count, and so whatever lies above it is missing too.
+        counts = np.arange(int(np.uint16(self.counts._FillValue)) + 1, dtype=np.float32)
         radiance = counts * self.counts.scale_factor + self.counts.add_offset
         if reflective:
             distance_au = self.constant("earth_sun_distance_anomaly_in_AU")
@@ -47,7 +48,7 @@ class _BandFile:
             # Noise makes the coldest tops' radiance negative, which has no temperature.
             radiance = radiance.clip(min=radiance[radiance > 0][0])
             table = (fk2 / np.log(fk1 / radiance + 1) - bc1) / bc2
-        table[self.counts._FillValue] = np.nan
+        table[-1] = np.nan
         return table.astype(np.float32)
 
     def _ground(self) -> tuple[float, list[int]]:
@@ -100,11 +101,11 @@ class AbiReader(SceneReader):
             return convert(np.full((bottom - top, self.width), np.nan, np.float32))
         band = self._files[name]
         if band.km < 1:
-            fine = band.table.take(band.rows(2 * top, 2 * bottom))
+            fine = band.table.take(band.rows(2 * top, 2 * bottom), mode="clip")
             rows = fine[::2] + fine[1::2]
             return convert((rows[:, ::2] + rows[:, 1::2]) / 4)
         step = round(band.km)
-        coarse = convert(band.table).take(band.rows(top // step, -(-bottom // step)))
+        coarse = convert(band.table).take(band.rows(top // step, -(-bottom // step)), mode="clip")
         if step == 1:
             return coarse
         wide = np.stack([coarse] * step, axis=-1).reshape(len(coarse), -1)  # faster than `repeat`

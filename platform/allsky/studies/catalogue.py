@@ -21,9 +21,11 @@ def load_study(study: str, changes: Mapping[str, Any] | None = None) -> Study:
     preset, layers = named_or_written(study, STUDIES, changes, "study")
     given = [layer.pop("recipe") for layer in layers if "recipe" in layer]
     recipe = load_recipe(str(given[-1])) if given else load_recipe(preset.recipe, preset.sizing)
+    own_warmup = {"optimizer.warmup_steps": recipe.optimizer.warmup_steps}
+    own = own_warmup if recipe.optimizer.warmup_steps is not None else {}
     kind: Any = Study.__class_getitem__(type(preset.design))
     base = changed(
-        kind(**dict(recipe), study=preset.design), preset.changes, {"run.name": preset.name}
+        kind(**dict(recipe), study=preset.design), preset.changes, own, {"run.name": preset.name}
     )
     for key in (key for layer in layers for key in dotted(layer, base)):
         if key in preset.design.swept:

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import math
+import traceback
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -58,6 +60,22 @@ class Outcome(Settings):
     """By the digest of their `Scoring`, so that asking for other scores trains nothing again."""
 
 
+def model_digest(folder: Path) -> str:
+    """By its card, and by the sizes of its files and the start of each."""
+
+    def start(file: Path) -> str:
+        with file.open("rb") as content:
+            return hashlib.sha256(content.read(16 << 20)).hexdigest()
+
+    return digest(
+        [
+            (start(file), file.stat().st_size)
+            for file in sorted(folder.glob("[!.]*"))
+            if file.is_file()
+        ]
+    )
+
+
 def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:12]
 
@@ -69,6 +87,8 @@ class Slot:
     cell: Cell
     study_folder: Path
     data_fingerprint: str
+    model_digest: str = ""
+    """Of the model that cells start from or score, which may change under its path or URI."""
 
     @cached_property
     def trunk(self) -> Path:
@@ -82,7 +102,9 @@ class Slot:
             }
         # An option that a later release adds is unset here, and must not orphan a study's cells.
         keys = {key: value for key, value in keys.items() if value is not None}
-        return self.study_folder / "cells" / digest(self.cell.model or keys, self.data_fingerprint)
+        keys.pop("train.init_from", None)
+        identity = [{} if self.cell.model else keys, self.data_fingerprint, self.model_digest]
+        return self.study_folder / "cells" / digest(*identity)
 
     @property
     def folder(self) -> RunFolder:
@@ -108,9 +130,25 @@ class Slot:
     def end(self, outcome: Outcome) -> None:
         write_text(self.folder.path / "outcome.json", outcome.model_dump_json(indent=2))
 
+    def fail(self, error: BaseException) -> None:
+        """A model that was trained stays finished, and lacks only its scores."""
+        write_text(self.folder.path / "error.txt", "".join(traceback.format_exception(error)))
+        reason = (str(error).strip().splitlines() or [type(error).__name__])[-1][:300]
+        if (earlier := self.outcome()) and earlier.status == "finished":
+            self.end(earlier.model_copy(update={"reason": f"It could not be scored: {reason}"}))
+        else:
+            self.end(Outcome(status="failed", reason=reason))
+
+    @property
+    def failed(self) -> bool:
+        outcome = self.outcome()
+        return bool(outcome and outcome.reason and outcome.status in ("failed", "finished"))
+
     def forget_failure(self) -> None:
         if (outcome := self.outcome()) and outcome.status == "failed":
             (self.folder.path / "outcome.json").unlink()
+        elif outcome and self.failed:
+            self.end(outcome.model_copy(update={"reason": ""}))
 
     @property
     def done(self) -> bool:
@@ -122,16 +160,30 @@ class Slot:
 
     def history(self) -> Iterator[tuple[int, dict[str, float]]]:
         """Its metrics by step, beginning with those of the cells that it branched from."""
-        own = list(read_journal(self.folder.journal))
-        first_step, shared = min((step for step, _ in own), default=0), []
-        for journal in self.trunk.glob(f"*/{self.folder.journal.name}") if first_step else ():
-            marker = journal.with_name("cooldown-start")
-            last_shared = min(first_step - 1, int(marker.read_text()))
-            shared += [entry for entry in read_journal(journal) if entry[0] <= last_shared]
-        return iter(sorted(shared, key=lambda entry: entry[0]) + own)
+        merged: dict[int, dict[str, float]] = {}
+        if not self.folder.journal.exists():
+            return iter(())
+        own_start = _cooldown_start(self.folder.journal)
+        for journal in sorted(
+            self.trunk.glob(f"*/{self.folder.journal.name}"), key=self.folder.journal.__eq__
+        ):
+            last = (
+                math.inf
+                if journal == self.folder.journal
+                else min(own_start, _cooldown_start(journal))
+            )
+            for step, metrics in read_journal(journal):
+                if step <= last:
+                    merged.setdefault(step, {}).update(metrics)
+        own_last = max((step for step, _ in read_journal(self.folder.journal)), default=-1)
+        return (entry for entry in sorted(merged.items()) if entry[0] <= own_last)
 
     def mark_cooldown(self, step: int) -> None:
         write_text(self.folder.path / "cooldown-start", str(step))
+
+
+def _cooldown_start(journal: Path) -> int:
+    return int(journal.with_name("cooldown-start").read_text())
 
 
 def by_trunk(slots: Iterable[Slot]) -> list[list[Slot]]:

@@ -102,9 +102,14 @@ class StudyPreset:
 
 
 def with_budget(recipe: Recipe, samples: int) -> Recipe:
-    return override(
-        recipe, {"train.steps": math.ceil(samples / recipe.train.batch_size), "train.epochs": None}
-    )
+    steps, optimizer = math.ceil(samples / recipe.train.batch_size), recipe.optimizer
+    if steps <= (optimizer.warmup_steps or 0):
+        raise UserError(
+            f"A budget of {samples:,} samples is {steps} steps at batch {recipe.train.batch_size}, "
+            f"which ends within the warm-up of {optimizer.warmup_steps}. Raise study.budgets, or "
+            "lower optimizer.warmup_steps."
+        )
+    return override(recipe, {"train.steps": steps, "train.epochs": None})
 
 
 def require_few_cells(*axes: tuple) -> None:

@@ -17,7 +17,7 @@ from allsky.config import flatten
 from allsky.files import write_text
 from allsky.studies.cells import Slot, digest
 from allsky.tracking.client import tracking_uri
-from allsky.tracking.runs import TrackedRun, create_run
+from allsky.tracking.runs import TrackedRun, create_run, run_exists
 
 _SYNC_EVERY_S = 2.0
 _STATUS = {"finished": "FINISHED", "pruned": "KILLED", "diverged": "FAILED", "failed": "FAILED"}
@@ -35,6 +35,7 @@ def table(slots: Sequence[Slot], synthetic: bool) -> pd.DataFrame:
         outcome = slot.outcome()
         assert outcome
         about = {"run": slot.trunk.name, "baseline": slot.cell.baseline, "synthetic": synthetic}
+        about |= {"split": slot.cell.scoring.split} if slot.cell.scoring.tasks else {}
         model = str(slot.model) if outcome.status == "finished" else ""
         ending = {"status": outcome.status, **results(slot), "reason": outcome.reason}
         rows.append(slot.cell.labels | ending | about | {"model": model})
@@ -57,7 +58,7 @@ class Ledger:
         self, folder: Path, name: str, settings: Mapping[str, Any], tags: Mapping[str, str]
     ) -> None:
         self.tags = tags
-        self.parent = self._run(folder, name, {}, {})
+        self.parent = self._run(folder, name, {}, tags)
         # Tags, since a later command may add to the study, and parameters can never change.
         self.parent.set_tags({key: str(value)[:5000] for key, value in settings.items()})
         self._children: dict[Path, TrackedRun] = {}
@@ -69,9 +70,11 @@ class Ledger:
     def _run(
         self, folder: Path, name: str, parameters: Mapping[str, Any], tags: Mapping[str, str]
     ) -> TrackedRun:
-        if not (note := self._note(folder)).exists():
+        if not ((note := self._note(folder)).exists() and run_exists(note.read_text())):
             write_text(note, create_run(name, parameters, {**self.tags, **tags}))
-        return TrackedRun(note.read_text())
+        run = TrackedRun(note.read_text())
+        run.set_tags(tags)
+        return run
 
     def child(self, slot: Slot) -> TrackedRun:
         if (folder := slot.folder.path) not in self._children:
@@ -92,7 +95,7 @@ class Ledger:
             run, step = self.child(slot), 0
             for step, metrics in slot.history():
                 run.log_metrics(step, metrics)
-            run.log_metrics(
+            run.log_results(
                 step, {f"result.{name}": value for name, value in results(slot).items()}
             )
             if outcome:

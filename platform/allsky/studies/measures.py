@@ -28,7 +28,7 @@ def costs(job: Job, flops_per_sample: float) -> dict[str, float]:
         "parameters": without_head,
         "parameters_with_head": total,
         "samples": samples,
-        "distinct_samples": min(samples, job.feed.training_samples),
+        "distinct_samples": job.feed.training_samples,
         "epochs": samples / job.feed.training_samples,
         "flops": samples * flops_per_sample,
     }
@@ -62,6 +62,7 @@ def scores(cell: Cell, model: Path, feed: Feed | None) -> dict[str, float]:
     rows = evaluate_tasks(
         scorer, names, scoring.samples, serial_map, lambda done, total: None
     ).scores
+    rows = [row for row in rows if row.method == "model"]
     found: dict[str, float] = {}
     for row in rows if scoring.tasks else ():
         if row.metric.startswith("rmse") and "_lead_" not in row.metric:

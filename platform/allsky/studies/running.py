@@ -17,7 +17,7 @@ from allsky.recipes.recipe import Recipe
 from allsky.recipes.state import learning_keys
 from allsky.studies.cells import Cell, Outcome, Slot, by_trunk, digest
 from allsky.studies.search import Search
-from allsky.studies.trial import Trial, failure
+from allsky.studies.trial import Trial
 from allsky.train.settings import ClusterSettings
 
 if TYPE_CHECKING:
@@ -38,8 +38,9 @@ def run_cells(
             _run_here(trial, cluster.device)
     elif trials:
         with _bench(cluster, min(most or len(trials), len(trials)), slots[0].study_folder) as bench:
-            bench.run_all([partial(_execute, trial, bench) for trial in trials])
-    _fail_unended([slot for trial in trials for slot in trial.slots])
+            errors = bench.run_all([partial(_execute, trial, bench) for trial in trials])
+        for number, trial in enumerate(trials):
+            _fail_unended(trial.slots, errors.get(number))
 
 
 @contextmanager
@@ -72,24 +73,18 @@ def _execute(trial: Trial, bench: "Bench") -> None:
             bench.take_threads()
             _run_here(trial, "gpu" if bench.placement.use_gpu else "cpu")
             return
-        while pending := [slot for slot in trial.slots if not slot.done and not _failed(slot)]:
+        while pending := [slot for slot in trial.slots if not slot.done and not slot.failed]:
             try:
                 bench.train(replace(trial, slots=pending).run, trial.slots[0].trunk / "ray")
                 return
             except Exception as error:  # whatever ended the workers, the other cells go on
-                next((slot for slot in pending if not slot.done), pending[0]).end(failure(error))
+                next((slot for slot in pending if not slot.done), pending[0]).fail(error)
 
 
-def _failed(slot: Slot) -> bool:
-    return bool((outcome := slot.outcome()) and outcome.status == "failed")
-
-
-def _fail_unended(slots: Sequence[Slot]) -> None:
+def _fail_unended(slots: Sequence[Slot], error: BaseException | None) -> None:
     for slot in slots:
         if slot.outcome() is None:
-            slot.end(
-                Outcome(status="failed", reason="Its process died twice, as from lack of memory.")
-            )
+            slot.fail(error or RuntimeError("Its trial ended without a result."))
 
 
 class SearchRun:
@@ -102,7 +97,10 @@ class SearchRun:
         base = slot_of(Cell({}, recipe))
         self.folder, self.steps = base.study_folder, total_steps(recipe)
         keys = {key: value for key, value in learning_keys(recipe).items() if value is not None}
-        self.file = self.folder / f"search-{digest(keys, base.data_fingerprint, design.space)}.json"
+        self.file = (
+            self.folder
+            / f"search-{digest(keys, base.data_fingerprint, base.model_digest, design.space)}.json"
+        )
         self.proposals: list[dict[str, Any]] = (
             json.loads(self.file.read_bytes()) if self.file.exists() else []
         )
@@ -157,7 +155,7 @@ class SearchRun:
             update={"workers": self.recipe.cluster.workers or 1}
         )
         with _bench(cluster, min(self.design.slots or count, count), self.folder) as bench:
-            bench.search(
+            errors = bench.search(
                 partial(self._climb, Trial([], self.parent), bench),
                 self.design.domains(self.recipe),
                 ended=ended,
@@ -169,7 +167,7 @@ class SearchRun:
                 on_start=on_start,
                 on_stop=on_stop,
             )
-        _fail_unended(self.slots)
+        _fail_unended(self.slots, next(iter(errors), None))
 
     def _climb(self, trial: Trial, bench: "Bench", values: Mapping[str, Any]) -> Iterator[float]:
         """The validation loss at each rung. Between rungs it holds a checkpoint and no workers."""
@@ -186,4 +184,5 @@ class SearchRun:
             if outcome and outcome.status in ("diverged", "failed"):
                 yield math.inf
                 return
-            yield next(m["val_loss"] for at, m in slot.history() if at == step and "val_loss" in m)
+            # It may be past this rung already, if the rungs have changed since it began.
+            yield next(m["val_loss"] for at, m in slot.history() if at >= step and "val_loss" in m)

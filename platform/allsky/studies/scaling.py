@@ -143,11 +143,14 @@ class Scaling(Design):
 
     def findings(self, finished: "pd.DataFrame") -> Findings:
         ours, alone = finished[~finished["baseline"]], finished[finished["baseline"]]
-        longest = ours[ours["budget"] == max(self.budgets)]
+        longest = _at_one_budget(ours)
         found = Findings(fit_law=True)
         if longest["distinct"].nunique() > 1:
             found.charts.append(Chart("data", longest, "distinct", ["loss"], "size"))
-        if "probe" in ours:
+        if (
+            "probe" in ours
+            and len(ours.dropna(subset="probe").groupby(["size", "budget", "distinct"])) > 1
+        ):
             found.sentences.append(_probe_verdict(ours))
             found.charts.append(Chart("probe", ours, "loss", ["probe"], "size"))
         for task, rows in alone.groupby("task") if len(alone) else ():
@@ -163,14 +166,24 @@ class Scaling(Design):
             both = pairs.rename(columns={"loss": "ViT"}).melt(
                 axes, var_name="model", value_name="loss"
             )
-            both = both[both["budget"] == both["budget"].max()]
+            both = _at_one_budget(both)
             both["model"] += ", size " + both["size"].astype(str)
             found.charts.append(Chart(f"single-task-{task}", both, "distinct", ["loss"], "model"))
         return found
 
 
+def _at_one_budget(cells: "pd.DataFrame") -> "pd.DataFrame":
+    """The largest of the budgets that were trained on the most amounts of data."""
+    amounts = cells.groupby("budget")["distinct"].nunique()
+    return cells[cells["budget"] == amounts[amounts == amounts.max()].index.max()].copy()
+
+
 def _sized(recipe: Recipe, size: Size) -> Recipe:
     if isinstance(size, dict):
+        if "image_px" in size:
+            raise UserError(
+                "A size cannot set image_px, or cells would not share a validation set."
+            )
         return override(recipe, {"model": size})
     if str(size).strip().isdigit():
         return override(recipe, {"model.width": size})
@@ -264,6 +277,6 @@ PRESETS = (
             probe=True,
             single_tasks=("vil-forecast", "vil-spatial-sr", "ir-to-vil"),
         ),
-        BRANCHING | {"optimizer.warmup_steps": 50},
+        BRANCHING | {"optimizer.warmup_steps": 40},
     ),
 )

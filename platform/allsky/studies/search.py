@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pydantic import Field
 
-from allsky.config import flatten, override
+from allsky.config import Settings, flatten, override
 from allsky.errors import UserError
 from allsky.recipes.recipe import Recipe
 from allsky.recipes.state import learning_keys
@@ -57,6 +57,8 @@ class Search(Design):
                 raise UserError(
                     f"study.space gives {key} neither choices [a, b] nor a range LOW..HIGH."
                 )
+            if isinstance(getattr(recipe, key, None), Settings):
+                raise UserError(f"study.space takes single options, and '{key}' is a group.")
             values = [flatten(override(recipe, {key: end}))[key] for end in ends]
             if key in _DEFINE_THE_LOSS or key not in learning_keys(recipe):
                 why = (
@@ -79,8 +81,9 @@ class Search(Design):
 
     def cell(self, recipe: Recipe, values: Mapping[str, Any]) -> Cell:
         changes = dict(values)
-        if "objective.mask_ratio" in changes:
-            keys = flatten(recipe)
+        if "objective.mask_ratio" in changes and "objective.val_mask_ratio" in (
+            keys := flatten(recipe)
+        ):
             changes["objective.val_mask_ratio"] = (
                 keys["objective.val_mask_ratio"] or keys["objective.mask_ratio"]
             )

@@ -9,6 +9,7 @@ from pydantic import Field
 from allsky.config import override
 from allsky.errors import UserError, listing, unknown
 from allsky.objectives.settings import InContextSettings
+from allsky.recipes.assemble import total_steps
 from allsky.recipes.recipe import Recipe
 from allsky.studies.cells import Cell, Scoring
 from allsky.studies.design import (
@@ -45,7 +46,10 @@ class TaskMix(Design):
         tasks = {task.name: task for task in settings.tasks}
         names = tuple(tasks)
         mixes = self.mixes or {"single": names[:1], "four": names[:4], "all": names}
+        if not self.mixes:  # with few tasks, some of these are the same
+            mixes = {mix: own for mix, own in mixes.items() if mix == "all" or own != names}
         require_few_cells(tuple(mixes), self.seeds)
+        steps = total_steps(recipe)
         scoring, cells = Scoring(tasks=True, split=self.split, samples=self.samples), []
         for (mix, chosen), seed in product(mixes.items(), self.seeds):
             for name in set(chosen) - set(tasks):
@@ -55,6 +59,7 @@ class TaskMix(Design):
                 "objective.tasks": [tasks[name] for name in names if name in chosen],
                 "objective.unseen_tasks": [*others, *settings.unseen_tasks],
                 "train.seed": seed,
+                "train.steps": steps,
             }
             labels = {"mix": mix, "tasks": len(set(chosen)), "seed": seed}
             cells.append(Cell(labels, override(recipe, changes), scoring))

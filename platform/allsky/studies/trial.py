@@ -3,7 +3,6 @@
 import shutil
 import sys
 import time
-import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -13,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 from filelock import FileLock
 
 from allsky.errors import Diverged, UserError
-from allsky.files import write_text
 from allsky.models.registered import NETWORKS
 from allsky.recipes.assemble import make_job, plan_run
 from allsky.recipes.state import RunState
@@ -56,8 +54,8 @@ class Trial:
         except Exception as error:
             if world.size > 1:  # the other ranks may be waiting for this one
                 raise
-            outcome = failure(error)
-            write_text(slot.folder.path / "error.txt", traceback.format_exc())
+            slot.fail(error)
+            return
         if outcome and world.rank == 0:
             slot.end(outcome)
             if outcome.status == "finished":
@@ -79,6 +77,8 @@ class Trial:
             if job:
                 values |= _losses(slot) | costs(job, self._flops_per_sample)
             earlier = Outcome(status="finished", values=values)
+            if job:
+                slot.end(earlier)
         measured = scores(slot.cell, slot.model, job.feed if job else None)
         return earlier.model_copy(update={"scores": earlier.scores | {slot.scoring_key: measured}})
 
@@ -107,11 +107,6 @@ class Trial:
         branches = self.branching and recipe.optimizer.schedule == "constant"
         kept = Checkpoints(slot.trunk / "branch-points", keep=sys.maxsize) if branches else None
         return replace(job, branch_points=kept, pause_at=self.pause_at)
-
-
-def failure(error: BaseException) -> Outcome:
-    lines = str(error).strip().splitlines() or [type(error).__name__]
-    return Outcome(status="failed", reason=lines[-1][:300])
 
 
 def _losses(slot: Slot) -> dict[str, float]:

@@ -36,6 +36,11 @@ def register(
     return f"models:/{name}/{version.version}"
 
 
+def registered_tags(name: str) -> list[dict[str, str]]:
+    """Those of each version of a model."""
+    return [version.tags for version in _versions(connect()[0], name)]
+
+
 def _versions(client: "MlflowClient", name: str) -> list["ModelVersion"]:
     found = client.search_model_versions(f"name = '{name}'")
     return sorted(found, key=lambda version: int(version.version))

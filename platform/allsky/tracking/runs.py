@@ -32,6 +32,18 @@ def create_run(name: str, parameters: Mapping[str, object], tags: Mapping[str, s
     return run_id
 
 
+def run_exists(run_id: str) -> bool:
+    client, _ = connect()
+    from mlflow.exceptions import MlflowException
+
+    try:
+        return client.get_run(run_id).info.lifecycle_stage == "active"
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+            raise
+        return False
+
+
 class TrackedRun:
     """Metrics are buffered, because each call to MLflow costs milliseconds."""
 
@@ -49,6 +61,7 @@ class TrackedRun:
                 f"MLflow cannot go on with run {run_id}. Use the MLFLOW_TRACKING_URI and "
                 f"ALLSKY_HOME that it began with, or choose a new run.name. ({error.message})"
             ) from None
+        self._latest = dict(data.metrics)
         self._last_steps = {
             name: max(point.step for point in self.client.get_metric_history(run_id, name))
             for name in data.metrics
@@ -63,6 +76,15 @@ class TrackedRun:
             if step > self._last_steps.get(name, -1):
                 self._pending.append((name, value, now_ms, step))
                 self._last_steps[name] = step
+
+    def log_results(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Values that replace earlier ones at the same step."""
+        now_ms = int(time.time() * 1000)
+        changed = {
+            name: value for name, value in metrics.items() if self._latest.get(name) != value
+        }
+        self._pending += [(name, value, now_ms, step) for name, value in changed.items()]
+        self._latest |= changed
 
     def flush_if_due(self) -> None:
         if time.monotonic() - self._flushed_at_s > _FLUSH_EVERY_S:

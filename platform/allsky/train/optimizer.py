@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
+from allsky.models.kernels import product
 from allsky.train.pieces import Piece
 from allsky.train.settings import OptimizerSettings
 from allsky.train.width import Growth
@@ -32,11 +33,13 @@ def orthogonalise(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     tall = matrix.shape[0] > matrix.shape[1]
     x = matrix.T if tall else matrix
     x = x / x.norm().clamp(min=1e-7)
-    x = x.to(dtype)
+    x = x.to(dtype).contiguous()
     a, b, c = _NEWTON_SCHULZ
     for _ in range(5):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        gram = product(x, x)
+        step = product(gram, gram).mul_(c).add_(gram, alpha=b)
+        step.diagonal().add_(a)
+        x = product(step, x.T)
     return (x.T if tall else x).float()
 
 
