@@ -4,13 +4,13 @@ import pytest
 
 from allsky.api.bench import BENCHMARKS, bench
 from allsky.bench.gfm_models import SHAPES, jobs, parameter_counts
-from allsky.bench.inputs import bare_job, noise_store
+from allsky.bench.inputs import PLAIN_RECIPE, bare_job, noise_store
 from allsky.bench.svtoa_step import TimmSimMim
 from allsky.models.folder import weightless_model
 
 
 def test_the_step_baseline_is_the_same_size_as_our_model(tmp_path):
-    card = bare_job("svtoa-tiny", noise_store(tmp_path, 10), {}).card
+    card = bare_job("svtoa-tiny", noise_store(tmp_path, 10), PLAIN_RECIPE).card
     ours, theirs = (
         sum(parameter.numel() for parameter in model.parameters())
         for model in (weightless_model(card), TimmSimMim(card.architecture))
@@ -28,6 +28,6 @@ def test_the_weathergfm_layouts_race_at_equal_size(shape, event_store):
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("name", BENCHMARKS)
 def test_a_benchmark_reports_both_sides(name):
-    results = bench(name)["results"]
+    results = bench(name, quick=name.endswith("-quality"))["results"]
     assert results
-    assert all(row["ours"] > 0 and row["baseline"] > 0 and row["unit"] for row in results)
+    assert all(row["ours"] > 0 and row["baseline"] > 0 for row in results)

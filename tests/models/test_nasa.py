@@ -32,7 +32,7 @@ def test_a_real_checkpoint_gives_the_authors_outputs_and_exports_unchanged(tmp_p
     scaled, mask = torch.tensor(expected["input_u8"] / 255).float(), torch.tensor(expected["mask"])
     with torch.no_grad():
         output = model.reconstruct(scaled * model.scale + model.offset, mask)
-        features = model.encoder(scaled, mask).mT.view(1, -1, 4, 4)
+        features = model.encoder(scaled, mask)[-1].mT.view(1, -1, 4, 4)
     np.testing.assert_allclose(
         (output - model.offset) / model.scale, expected["reconstruction"], atol=1e-4
     )
@@ -146,3 +146,15 @@ def test_a_repository_name_is_downloaded(checkpoint, tmp_path):
     assert json_from(found)["architecture"]["depths"] == [2, 2, 6, 2]
     assert absent.returncode == 2
     assert "owner/other is no file here" in absent.stderr
+
+
+def test_a_pyramid_model_exports_equal_features_and_a_decoder_of_its_cell_means(tmp_path):
+    card = card_for(head="pyramid", init="open")
+    card = card.model_copy(update={"scaling": Scaling(offset=range(200, 214), scale=range(5, 19))})
+    model = random_model(card)
+    save_model(tmp_path / "ours", card, model.state_dict())
+    import_weights(export_weights(tmp_path / "ours", tmp_path / "theirs.pt"), tmp_path / "back")
+    back, x, mask = allsky.load(tmp_path / "back"), random_chips(model), torch.rand(2, 16, 16) < 0.6
+    torch.testing.assert_close(back.embed(x), model.embed(x), atol=1e-3, rtol=0)
+    _, means = model.predict_cells(x, mask, torch.zeros(16, 1, dtype=torch.long))
+    torch.testing.assert_close(back.reconstruct(x, mask)[..., ::8, ::8], means, atol=0.02, rtol=0)

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 from allsky.errors import UserError
 from allsky.models import kernels
 from allsky.models.blocks import repeated_blocks
-from allsky.models.chip_model import pick_cells
+from allsky.models.chip_model import pick_cells, pixel_mask
 from allsky.models.folder import load_model, save_model, weightless_model
 from allsky.models.sizes import SWIN_SIZES
 from support import CPU, card_for, random_chips, random_model
@@ -59,7 +59,7 @@ def test_chosen_cells_equal_those_of_the_whole_reconstruction():
     model = random_model(card_for())
     x, tokens = random_chips(model), torch.randint(32, (16, 9))
     whole = pick_cells(model.reconstruct(x, MASK), tokens)
-    torch.testing.assert_close(model.predict_cells(x, MASK, tokens), whole, atol=1e-3, rtol=0)
+    torch.testing.assert_close(model.predict_cells(x, MASK, tokens)[0], whole, atol=1e-3, rtol=0)
 
 
 def test_hidden_pixels_do_not_reach_the_output_and_gaps_do_not_poison_it():
@@ -74,9 +74,9 @@ def test_hidden_pixels_do_not_reach_the_output_and_gaps_do_not_poison_it():
 def test_drop_path_is_decided_per_sample_by_its_draws():
     model = random_model(card_for(drop_path=0.5))
     x, draws = torch.rand(2, 14, 128, 128), torch.full((2, 16), 0.99)
-    kept = model.encoder(x, MASK, draws)
+    kept = model.encoder(x, MASK, draws)[-1]
     draws[1, -1] = 0.49
-    dropped = model.encoder(x, MASK, draws)
+    dropped = model.encoder(x, MASK, draws)[-1]
     assert torch.equal(kept[0], dropped[0])
     assert not torch.allclose(kept[1], dropped[1], atol=1e-3)
 
@@ -139,3 +139,13 @@ def test_a_folder_round_trips_and_is_never_overwritten_or_half_read(tmp_path):
     save_model(tmp_path / "partial", model.card, partial)
     with pytest.raises(UserError, match=r"lacks head\.bias"):
         load_model(tmp_path / "partial")
+
+
+def test_the_pyramid_head_sees_no_hidden_pixel_and_its_cells_are_its_reconstruction():
+    model = random_model(card_for(head="pyramid", init="open"))
+    x = random_chips(model)
+    whole = model.reconstruct(x, MASK)
+    assert whole.equal(model.reconstruct(x.masked_fill(pixel_mask(MASK), 1e4), MASK))
+    tokens = torch.arange(32).expand(16, -1)
+    torch.testing.assert_close(model.predict_cells(x, MASK, tokens)[0], pick_cells(whole, tokens))
+    assert model.reconstruct(x, torch.ones_like(MASK)).isfinite().all()

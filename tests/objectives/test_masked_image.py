@@ -46,7 +46,7 @@ def test_the_loss_is_the_plain_mean_over_hidden_valid_pixels(model, batch, train
 def test_smoothing_gives_the_gradient_of_pytorchs_smooth_l1(model, batch):
     objective = MaskedImage(MaskedImageSettings(smoothing=0.1), model.card)
     example = objective.example(batch, CPU, training=False)
-    cells = model.predict_cells(example.chips, example.mask, example.tokens)
+    cells, _ = model.predict_cells(example.chips, example.mask, example.tokens)
     errors = (cells - example.targets) * example.weights
     expected = F.smooth_l1_loss(errors, torch.zeros_like(errors), reduction="sum", beta=0.1)
     gradients = [

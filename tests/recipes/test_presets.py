@@ -112,7 +112,7 @@ def test_rates_follow_the_width_except_in_the_papers_recipes(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "rate"), [("svtoa-tiny", 5e-4), ("weathergfm-tiny", 1e-3), ("weathergfm-radar", 2e-3)]
+    ("name", "rate"), [("svtoa-tiny", 4e-3), ("weathergfm-tiny", 1e-3), ("weathergfm-radar", 2e-3)]
 )
 def test_presets_with_measured_figures_train_at_their_base_width(name, rate):
     recipe = PRESETS[name]

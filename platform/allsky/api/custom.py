@@ -48,8 +48,10 @@ def register_model(
         )
     except ValidationError as error:
         raise UserError(describe(error)) from None
-    # Muon is for a transformer's matrices, and one network's base width means nothing to another.
-    optimizer = base.optimizer.model_copy(update={"name": "adamw", "base_width": width})
+    # Muon is for a transformer's matrices, and one network's rate means nothing to another.
+    optimizer = base.optimizer.model_copy(
+        update={"name": "adamw", "rate": 1e-3, "base_width": width}
+    )
     changes = {"preset": name, "model": size, "objective": objective, "optimizer": optimizer}
     NETWORKS[name], PRESETS[name] = network, base.model_copy(update=changes)
     return PRESETS[name]

@@ -21,6 +21,18 @@ from allsky.store.packing import CHIP_PX, pack
 from allsky.store.record import Split, StoreRecord
 from allsky.train.job import Job
 
+PLAIN_RECIPE = {
+    "model.head": "paper",
+    "model.init": "paper",
+    "model.drop_path": 0.1,
+    "objective.turns": False,
+    "objective.min_crop_area": 0.67,
+    "optimizer.name": "adamw",
+    "optimizer.rate": 5e-4,
+    "optimizer.epsilon": 1e-8,
+}
+"""Gives a SatVision preset the paper's step, for benchmarks of everything but the recipe."""
+
 _BLOCK_CHIPS = 16
 
 

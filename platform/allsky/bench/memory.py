@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import psutil
 
+from allsky.bench.inputs import PLAIN_RECIPE
 from allsky.bench.race import Race, Result
 from allsky.demo.abi import write_scan
 
@@ -64,6 +65,7 @@ def run(race: Race) -> list[Result]:
         train = (
             "train",
             "svtoa-tiny",
+            *(f"{key}={value}" for key, value in PLAIN_RECIPE.items()),
             f"data.store={store}",
             f"train.steps={_STEPS_PER_SCAN * scans}",
         )

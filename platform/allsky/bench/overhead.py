@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from allsky.bench.inputs import bare_job, noise_store
+from allsky.bench.inputs import PLAIN_RECIPE, bare_job, noise_store
 from allsky.bench.race import Race, Result, compare
 from allsky.cluster.session import environment
 from allsky.train.events import Event, Measured
@@ -22,7 +22,7 @@ def run(race: Race) -> list[Result]:
     """
     preset, batch_size, steps = _SHAPES[race.size]
     store = noise_store(race.folder, 160)
-    changes: dict[str, Any] = {"train.batch_size": batch_size, "train.steps": steps}
+    changes: dict[str, Any] = PLAIN_RECIPE | {"train.batch_size": batch_size, "train.steps": steps}
     changes |= {"train.validate_every": steps, "train.checkpoint_every": steps}
     changes |= {"train.log_every": 5, "train.val_samples": batch_size}
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
-from allsky.bench.inputs import bare_job, noise_store
+from allsky.bench.inputs import PLAIN_RECIPE, bare_job, noise_store
 from allsky.bench.race import Race, Result, compare, rate
 from allsky.models.sizes import SwinSize
 from allsky.train.world import World, local_device
@@ -56,7 +56,12 @@ def run(race: Race) -> list[Result]:
     device = local_device()
     on_gpu = device.type != "cpu"
     preset, batch_size, steps = _SHAPES["gpu" if on_gpu else "cpu", race.size]
-    changes = {"train.batch_size": batch_size, "train.compile": on_gpu, "optimizer.name": "adamw"}
+    changes: dict[str, object] = {
+        "train.batch_size": batch_size,
+        "train.compile": on_gpu,
+        "optimizer.name": "adamw",
+    }
+    changes |= PLAIN_RECIPE
     job = bare_job(preset, noise_store(race.folder, 32), changes)
     loop, _ = job.start(World(device), lambda _: None)
     batches, dtype = job.feed.training(0, 0, 1), loop.engine.optimizer.dtype

@@ -4,7 +4,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from allsky.bench.inputs import noise_store
+from allsky.bench.inputs import PLAIN_RECIPE, noise_store
 from allsky.bench.race import Race, Result
 from allsky.cluster.session import environment, ray_session
 from allsky.recipes.assemble import make_job, plan_run
@@ -18,7 +18,7 @@ _AT_A_TIME = 2
 
 def run(race: Race) -> list[Result]:
     """Both start their own Ray, and run two at a time. Only ours tracks, fits and draws."""
-    changes = {
+    changes = PLAIN_RECIPE | {
         "data.store": str(noise_store(race.folder, 320)),
         "study.sizes": [16, 24, 32],
         "study.budgets": [_SHORTEST_BUDGET[race.size] * n for n in range(1, 6)],

@@ -57,9 +57,10 @@ class ChipModel(nn.Module, ABC):
 
     def predict_cells(
         self, x: Tensor, mask: Tensor, tokens: Tensor, draws: Tensor | None = None
-    ) -> Tensor:
-        """Some cells of the reconstruction. `draws` decide drop path."""
-        return pick_cells(self.reconstruct(x, mask), tokens)
+    ) -> tuple[Tensor, Tensor | None]:
+        """Some cells of the reconstruction and, if it gives them, (B, channels, 16, 16) means of
+        all cells. `draws` decide drop path."""
+        return pick_cells(self.reconstruct(x, mask), tokens), None
 
     def _scaled(self, x: Tensor) -> Tensor:
         x = torch.as_tensor(x, dtype=torch.float32, device=self.scale.device)

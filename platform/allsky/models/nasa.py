@@ -17,6 +17,7 @@ from allsky.errors import UserError
 from allsky.models.card import ModelCard, Scaling
 from allsky.models.chip_model import CELL_PX, SIDE, SLOTS
 from allsky.models.folder import require_same_tensors, weightless_model
+from allsky.models.pyramid import PyramidHead
 from allsky.models.sizes import SwinSize
 from allsky.models.svtoa import SatVision
 from allsky.models.windows import PositionBias
@@ -75,6 +76,9 @@ def write_checkpoint(model: SatVision, file: Path) -> None:
 def _under_released_scaling(model: SatVision, places: list[int]) -> dict[str, Tensor]:
     """The weights, with the change of scaling and band order folded into the outermost layers."""
     weights = model.state_dict()
+    if isinstance(model.head, PyramidHead):
+        weights = {name: tensor for name, tensor in weights.items() if not name.startswith("head.")}
+        weights |= {f"head.{name}": tensor for name, tensor in model.head.as_cell_head().items()}
     released = Scaling.released(model.card.bands)
     # ours = gain · theirs + shift, for each channel
     gain = torch.tensor(released.scale) / model.scale.flatten()

@@ -21,6 +21,10 @@ class SwinSize(Settings):
     """Attention heads in each stage."""
     drop_path: float = Field(0.1, ge=0, lt=1)
     """The last block's chance of being skipped in training; it rises linearly from 0."""
+    head: Literal["paper", "pyramid"] = "paper"
+    """One matrix on the final features, or a light decoder over those of all four stages."""
+    init: Literal["paper", "open"] = "paper"
+    """`open` starts every block a little open, and the embedding nearly linear."""
 
     @property
     def summary(self) -> str:

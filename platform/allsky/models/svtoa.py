@@ -5,7 +5,8 @@ from torch import Tensor, nn
 
 from allsky.channels import match
 from allsky.models.card import ModelCard
-from allsky.models.chip_model import CELL_PX, SIDE, SLOTS, ChipModel, to_cells
+from allsky.models.chip_model import CELL_PX, SIDE, SLOTS, ChipModel, pick_cells, to_cells
+from allsky.models.pyramid import PyramidHead
 from allsky.models.sizes import SwinSize
 from allsky.models.swin import SwinEncoder
 from allsky.store.packing import CHIP_PX
@@ -27,13 +28,23 @@ class CellHead(nn.Module):
         """From (slot, n, width) to (slot, n, channels, 8, 8)."""
         return torch.baddbmm(self.bias, features, self.weight).unflatten(2, (-1, CELL_PX, CELL_PX))
 
+    def by_band(self, channels: int) -> dict[str, Tensor]:
+        """Views, with the band first, of the parameters that each band has its own part of."""
+        return {n: p.unflatten(2, (channels, -1)).movedim(2, 0) for n, p in self.named_parameters()}
+
 
 class SatVision(ChipModel):
+    head: CellHead | PyramidHead
+
     def __init__(self, card: ModelCard) -> None:
         super().__init__(card)
-        assert isinstance(card.architecture, SwinSize)
-        self.encoder = SwinEncoder(card.architecture, len(card.channels))
-        self.head = CellHead(self.encoder.out_width, len(card.channels))
+        size, channels = card.architecture, len(card.channels)
+        assert isinstance(size, SwinSize)
+        self.encoder = SwinEncoder(size, channels)
+        if size.head == "pyramid":
+            self.head = PyramidHead(size.width, channels)
+        else:
+            self.head = CellHead(self.encoder.out_width, channels)
 
     @torch.no_grad()
     def inherit(self, parent: "SatVision") -> None:
@@ -42,16 +53,17 @@ class SatVision(ChipModel):
         own = [number for number, place in enumerate(places) if place is not None]
         theirs = [place for place in places if place is not None]
         self.encoder.patch_embed.proj.weight.zero_()
-        for (name, weights), inherited in zip(
-            self.named_parameters(), parent.parameters(), strict=True
-        ):
-            if name.startswith("head."):
-                to, source = (w.unflatten(2, (-1, CELL_PX**2)) for w in (weights, inherited))
-                to[:, :, own] = source[:, :, theirs]
-            elif name == "encoder.patch_embed.proj.weight":
-                weights[:, own] = inherited[:, theirs]
+        to, source = self._by_band(), parent._by_band()
+        for name, weights in self.named_parameters():
+            if name in to:
+                to[name][own] = source[name][theirs]
             else:
-                weights.copy_(inherited)
+                weights.copy_(parent.get_parameter(name))
+
+    def _by_band(self) -> dict[str, Tensor]:
+        views = {f"head.{n}": view for n, view in self.head.by_band(len(self.scale)).items()}
+        embedding = self.encoder.patch_embed.proj.weight.transpose(0, 1)
+        return views | {"encoder.patch_embed.proj.weight": embedding}
 
     def forward(self, x: Tensor) -> Tensor:
         """The same as `embed`."""
@@ -59,25 +71,25 @@ class SatVision(ChipModel):
 
     def embed(self, x: Tensor) -> Tensor:
         """Features (B, 8 · width, 4, 4), after the final norm."""
-        return self._features(x).transpose(1, 2).unflatten(2, (SIDE, SIDE))
+        return self.encoder(self._scaled(x))[-1].transpose(1, 2).unflatten(2, (SIDE, SIDE))
 
     def reconstruct(self, x: Tensor, mask: Tensor) -> Tensor:
         """The head's output for every pixel, shaped as `x`. mask: (B, 16, 16), True = hidden."""
-        features = self._features(x, mask).flatten(0, 1)
-        cells = self._physical(self.head(features.expand(SLOTS, -1, -1)))
+        scaled, mask = self._scaled(x), self._mask_for(x, mask)
+        stages = self.encoder(scaled, mask)
+        if isinstance(self.head, PyramidHead):
+            return self._physical(self.head(stages, mask)[0])
+        cells = self._physical(self.head(stages[-1].flatten(0, 1).expand(SLOTS, -1, -1)))
         images = cells.new_empty(len(x), len(self.scale), CHIP_PX, CHIP_PX)
         to_cells(images).copy_(cells.view(to_cells(images).shape))
         return images
 
     def predict_cells(
         self, x: Tensor, mask: Tensor, tokens: Tensor, draws: Tensor | None = None
-    ) -> Tensor:
-        """What `pick_cells(self.reconstruct(x, mask), tokens)` gives, without the other cells."""
-        features = self._features(x, mask, draws).flatten(0, 1)
-        return self._physical(self.head(nn.functional.embedding(tokens, features)))
-
-    def _features(
-        self, x: Tensor, mask: Tensor | None = None, draws: Tensor | None = None
-    ) -> Tensor:
-        scaled = self._scaled(x)
-        return self.encoder(scaled, None if mask is None else self._mask_for(x, mask), draws)
+    ) -> tuple[Tensor, Tensor | None]:
+        stages = self.encoder(self._scaled(x), mask, draws)
+        if isinstance(self.head, PyramidHead):
+            pixels, means = self.head(stages, mask)
+            return self._physical(pick_cells(pixels, tokens)), self._physical(means)
+        features = nn.functional.embedding(tokens, stages[-1].flatten(0, 1))
+        return self._physical(self.head(features)), None

@@ -13,6 +13,7 @@ from allsky.store.packing import CHIP_PX
 PATCH_PX = 4
 GRID = CHIP_PX // PATCH_PX
 _NORM3_EVERY = 6
+_OPEN_EMBEDDING_BIAS, _OPEN_BRANCH_GAIN = 2.0, 0.2
 
 
 class Reorder(nn.Module):
@@ -90,13 +91,15 @@ class SwinStage(nn.Module):
                 OrderedDict(reduction=reduction, norm=nn.LayerNorm(2 * width))
             )
 
-    def forward(self, x: Tensor, gates: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, gates: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The tokens, before and after any merging. Those before are in groups of 2 × 2."""
         for number, block in enumerate(self.blocks):
             x = block(self.reorders[number](x), None if gates is None else gates[number])
         x = self.reorders[-1](x)
         if self.downsample is None:
-            return x
-        return self.downsample(x.reshape(len(x), -1, 4 * x.shape[-1]))
+            return x, x
+        groups = x.reshape(len(x), -1, 4 * x.shape[-1])
+        return groups, self.downsample(groups)
 
 
 class PatchEmbedding(nn.Module):
@@ -129,9 +132,13 @@ class SwinEncoder(nn.Module):
         rates = torch.linspace(0, size.drop_path, sum(size.depths), device="cpu")
         self.register_buffer("drop_rates", rates.view(-1, 1, 1), persistent=False)
         if not self.mask_token.is_meta:
-            self._initialise()
+            self._initialise(size.init)
 
-    def _initialise(self) -> None:
+    def _initialise(self, kind: str) -> None:
+        if kind == "open":
+            # The norm after the embedding would discard a patch's amplitude, which is its
+            # temperature or brightness. Beside a large constant, it is nearly linear.
+            nn.init.normal_(self.patch_embed.proj.bias, std=_OPEN_EMBEDDING_BIAS)  # type: ignore[arg-type]
         nn.init.normal_(self.mask_token, std=0.02)
         for module in self.modules():
             if isinstance(module, nn.Linear):
@@ -140,12 +147,14 @@ class SwinEncoder(nn.Module):
                     nn.init.zeros_(module.bias)
             elif isinstance(module, SwinBlock):
                 nn.init.normal_(module.attn.qkv_weight, std=0.02)
-                # Each block starts as the identity.
-                nn.init.zeros_(module.norm1.weight)
-                nn.init.zeros_(module.norm2.weight)
+                # In the paper each block starts as the identity, and its weights get no gradient.
+                for norm in (module.norm1, module.norm2):
+                    nn.init.constant_(norm.weight, _OPEN_BRANCH_GAIN * (kind == "open"))
 
-    def forward(self, x: Tensor, mask: Tensor | None = None, draws: Tensor | None = None) -> Tensor:
-        """Returns (B, 16, out_width), after the final norm.
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, draws: Tensor | None = None
+    ) -> list[Tensor]:
+        """Three stages' tokens before merging, then (B, 16, out_width) after the final norm.
 
         x: (B, channels, 128, 128).
         mask: (B, 16, 16), True where hidden.
@@ -159,6 +168,8 @@ class SwinEncoder(nn.Module):
         if draws is not None:
             kept = draws.T.unflatten(0, (-1, 2)) >= self.drop_rates
             by_stage = (kept / (1 - self.drop_rates))[..., None, None].split(self.depths)
+        stages = []
         for stage, gates in zip(self.layers, by_stage, strict=True):
-            tokens = stage(tokens, gates)
-        return self.norm(tokens)
+            unmerged, tokens = stage(tokens, gates)
+            stages.append(unmerged)
+        return [*stages[:-1], self.norm(tokens)]

@@ -9,14 +9,16 @@ from torch import Tensor
 
 from allsky.channels import nearest
 from allsky.models.card import ModelCard, Scaling
-from allsky.models.chip_model import CELLS, SIDE, SLOTS, ChipModel, pick_cells, pixel_mask
+from allsky.models.chip_model import CELL_PX, CELLS, SIDE, SLOTS, ChipModel, pick_cells, pixel_mask
 from allsky.models.sizes import SwinSize
-from allsky.objectives.augment import crop_boxes, decode, resized_crop
+from allsky.objectives.augment import crop_boxes, decode, flip_and_turn, resized_crop
 from allsky.objectives.base import Objective, to_device
 from allsky.objectives.settings import MaskedImageSettings
 from allsky.pictures import Picture, Strip
 from allsky.schedule import Batch, uniform
 
+_CELL_MEAN_PIXELS = 12
+"""The error of a cell's mean weighs as much as that of so many hidden pixels."""
 _PICTURED_CHIPS = 2
 _PICTURED_WAVELENGTHS_UM = (0.86, 11.0)
 
@@ -47,6 +49,8 @@ class MaskedChips:
     targets: Tensor
     weights: Tensor
     """Per target pixel: one over its channel's range, or 0 if it is missing or only pads."""
+    mean_weights: Tensor
+    """The same for each sample and channel."""
     count: Tensor
     task: str = "reconstruction"
 
@@ -65,6 +69,8 @@ class MaskedImage(Objective):
         if training and self.settings.min_crop_area < 1:
             boxes = crop_boxes(keys, self.settings.min_crop_area)
             chips = resized_crop(chips, to_device(boxes, device))
+        if training and self.settings.turns:
+            chips = flip_and_turn(chips, keys)
         if training and isinstance(self.size, SwinSize) and self.size.drop_path:
             branches = 2 * sum(self.size.depths)
             draws = to_device(uniform(keys, "drop", branches).astype(np.float32), device)
@@ -83,22 +89,34 @@ class MaskedImage(Objective):
             tokens=tokens,
             targets=targets.nan_to_num_(0.0),
             weights=weights,
+            mean_weights=to_device(
+                batch["weight"][:, None, None, None] * self._channel_weights, device
+            ),
             count=weights.count_nonzero(),
         )
 
     def loss_sum(self, model: ChipModel, example: MaskedChips) -> Tensor:
-        cells = model.predict_cells(
+        cells, means = model.predict_cells(
             example.chips, example.mask, example.tokens, example.drop_path_draws
         )
         errors = (cells - example.targets) * example.weights
-        if not (self.settings.smoothing and errors.requires_grad):
+        if not errors.requires_grad:
             return errors.abs().sum()
-        # L1's gradient jumps at zero, so rounding alone flips it for a few pixels in every batch,
-        # and Adam makes a full step of each flip: runs on different worker counts would part within
-        # ten steps. The value stays plain L1.
-        plain = errors.detach()
-        smooth = (errors * (plain / self.settings.smoothing).clamp_(-1, 1)).sum()
-        return plain.abs().sum() + (smooth - smooth.detach())
+        minimised = self._l1(errors)
+        if means is not None:
+            truth = torch.nn.functional.avg_pool2d(example.chips, CELL_PX)
+            coarse = (means - truth.nan_to_num()) * example.mean_weights * truth.isfinite()
+            minimised = minimised + _CELL_MEAN_PIXELS * self._l1(coarse)
+        # The value stays plain L1, whatever is minimised, so that runs compare.
+        return errors.detach().abs().sum() + (minimised - minimised.detach())
+
+    def _l1(self, errors: Tensor) -> Tensor:
+        """L1's gradient jumps at zero, so rounding alone flips it for a few pixels in every batch,
+        and Adam makes a full step of each flip: runs on different worker counts would part within
+        ten steps."""
+        if not self.settings.smoothing:
+            return errors.abs().sum()
+        return (errors * (errors.detach() / self.settings.smoothing).clamp_(-1, 1)).sum()
 
     def picture(self, model: ChipModel, example: MaskedChips) -> Picture:
         chips, mask = example.chips[:_PICTURED_CHIPS], example.mask[:_PICTURED_CHIPS]

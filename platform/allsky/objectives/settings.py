@@ -21,6 +21,8 @@ class MaskedImageSettings(Settings):
     """The same in validation, so that runs at different ratios compare. Default: `mask_ratio`."""
     smoothing: float = Field(0.005, ge=0, le=1)
     """L1's gradient is made continuous within this error, in scaled units. 0: the paper's loss."""
+    turns: bool = False
+    """Whether training chips are flipped and turned at random."""
     min_crop_area: float = Field(0.67, gt=0, le=1)
     """Training chips are cropped to between this share of their area and all of it. 1: no crop."""
 

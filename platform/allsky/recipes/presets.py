@@ -33,9 +33,11 @@ def _svtoa(size: str, train: TrainSettings, store: str | None = None) -> Recipe:
     return Recipe(
         preset=f"svtoa-{size}",
         data=DataSettings(store=store),
-        model=SWIN_SIZES[size],
-        objective=MaskedImageSettings(),
-        optimizer=OptimizerSettings(rate=5e-4, base_width=32),
+        model=SWIN_SIZES[size].model_copy(
+            update={"head": "pyramid", "init": "open", "drop_path": 0.0}
+        ),
+        objective=MaskedImageSettings(turns=True, min_crop_area=1),
+        optimizer=OptimizerSettings(name="muon", rate=4e-3, base_width=32, epsilon=1e-5),
         train=train,
     )
 

@@ -192,7 +192,7 @@ def _sized(recipe: Recipe, size: Size) -> Recipe:
         raise unknown("size", name, named)
     # Frames resized otherwise would make another validation set.
     kept = recipe.model.model_dump(
-        include={"image_px", "patch_px", "drop_path", "max_inputs", "max_targets"}
+        include={"image_px", "patch_px", "drop_path", "head", "init", "max_inputs", "max_targets"}
     )
     return override(recipe, {"model": named[name].model_dump() | kept})
 

@@ -137,11 +137,11 @@ class Optimizer(torch.optim.Optimizer):
             if group["params"]:
                 device = group["params"][0].device
                 update = self._muon if group["rule"] == "muon" else self._adamw
-                rate, decay = self._rate * group["rate_factor"], group["weight_decay"]
-                update(group["params"], rate, decay, divisor.to(device), skip.to(device))
+                factor, decay = group["rate_factor"], group["weight_decay"]
+                update(group["params"], factor, decay, divisor.to(device), skip.to(device))
 
     def _adamw(
-        self, holders: list[Tensor], rate: float, decay: float, divisor: Tensor, skip: Tensor
+        self, holders: list[Tensor], factor: float, decay: float, divisor: Tensor, skip: Tensor
     ) -> None:
         # The count comes from the loop, so that the state is nothing but per-element values.
         counts = torch.full((len(holders),), float(self._steps_done), device=divisor.device)
@@ -158,16 +158,16 @@ class Optimizer(torch.optim.Optimizer):
             amsgrad=False,
             beta1=self.settings.betas[0],
             beta2=self.settings.betas[1],
-            lr=rate,
+            lr=self._rate * factor,
             weight_decay=decay,
-            eps=1e-8,
+            eps=self.settings.epsilon * factor,  # a wider layer's gradients are smaller too
             maximize=False,
         )
 
     def _muon(
-        self, holders: list[Tensor], rate: float, decay: float, divisor: Tensor, skip: Tensor
+        self, holders: list[Tensor], factor: float, decay: float, divisor: Tensor, skip: Tensor
     ) -> None:
-        step_size = torch.where(skip, 0.0, rate)
+        step_size = torch.where(skip, 0.0, self._rate * factor)
         for holder in holders:
             assert holder.grad is not None
             momentum = self.state[holder]["momentum"]

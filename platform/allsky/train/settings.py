@@ -76,6 +76,8 @@ class OptimizerSettings(Settings):
     """The rate that the run ends on, as a share of the peak."""
     betas: tuple[Beta, Beta] = (0.9, 0.99)
     """AdamW's decay rates for its two moments."""
+    epsilon: float = Field(1e-8, gt=0)
+    """AdamW ignores gradients well under this, such as those that are only rounding."""
     weight_decay: float = Field(0.05, ge=0)
     """Norms, biases, tokens, logit scales and the position bias are exempt."""
     clip_norm: float | None = Field(1.0, gt=0)
