@@ -12,6 +12,7 @@ from allsky.demo.abi import write_scan
 from allsky.errors import UserError
 from allsky.sources.abi import AbiReader
 from allsky.sources.abi_files import find_scans
+from allsky.sources.deflated import DeflatedRows, is_deflated
 from support import real_data
 
 
@@ -85,3 +86,19 @@ def test_a_channel_of_other_ground_is_refused(day_scan, tmp_path):
     shutil.copy(elsewhere[13], day_scan)
     with pytest.raises(UserError, match="covers other ground"):
         allsky.read_scene(day_scan)
+
+
+@pytest.mark.parametrize("options", [{"shuffle": True}, {"shuffle": False}, {"endian": "big"}])
+def test_the_fast_inflater_reads_what_netcdf_reads(tmp_path, options):
+    with netCDF4.Dataset(tmp_path / "image.nc", "w") as file:
+        axes = [file.createDimension(name, size) for name, size in (("y", 50), ("x", 37))]
+        dtype = ">i2" if "endian" in options else "i2"
+        image = file.createVariable(
+            "v", dtype, axes, zlib=True, chunksizes=(16, 10), fill_value=7, **options
+        )
+        image[:30] = np.random.default_rng(0).integers(0, 16000, (30, 37))  # the rest is unwritten
+        assert is_deflated(image.filters())
+        expected = image[:].filled()
+    fast = DeflatedRows(tmp_path / "image.nc", "v")
+    for rows in (slice(0, 5), slice(5, 40), slice(47, 60), slice(3, 4)):
+        np.testing.assert_array_equal(fast[rows], expected[rows])

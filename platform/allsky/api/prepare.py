@@ -208,7 +208,14 @@ def _prepare(
 
 
 def _is_large(plan: Plan) -> bool:
-    files = (file for source in plan.sources for file in source.files if isinstance(file, Path))
-    return len(plan.sources) >= _RAY_FROM_SOURCES or (
-        bool(plan.scene_count) and sum(file.lstat().st_size for file in files) >= _RAY_FROM_BYTES
-    )
+    if plan.scene_count:
+        # Without Ray, the readers of scenes already keep two cores busy.
+        if (os.cpu_count() or 1) <= 2 and not os.environ.get("RAY_ADDRESS"):
+            return False
+        files = (Path(file) for source in plan.sources for file in source.files)
+        if (
+            plan.scene_count > 2
+            and sum(file.stat().st_size for file in files if file.exists()) >= _RAY_FROM_BYTES
+        ):
+            return True
+    return len(plan.sources) >= _RAY_FROM_SOURCES

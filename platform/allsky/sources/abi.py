@@ -14,6 +14,7 @@ from pyproj import Proj
 from allsky.channels import ABI, bands_of, channel
 from allsky.errors import UserError
 from allsky.sources.abi_files import FULL_DISK_PX, PIXEL_RAD, Scan
+from allsky.sources.deflated import DeflatedRows, is_deflated
 from allsky.sources.scene import Convert, SceneReader, blaming
 from allsky.sources.synthetic import SYNTHETIC_ATTRIBUTE
 
@@ -27,9 +28,8 @@ class _BandFile:
             self.file = netCDF4.Dataset(path)
             self.counts = self.file["Rad"]
             self.counts.set_auto_maskandscale(False)
-            if (chunk := self.counts.chunking()) != "contiguous":
-                # One row of chunks, so that each is inflated once however few rows are read.
-                self.counts.set_var_chunk_cache(2 * chunk[0] * (self.counts.shape[1] + chunk[1]))
+            fast = is_deflated(self.counts.filters())
+            self._image = DeflatedRows(path, "Rad") if fast else self.counts
             self.table = self._calibration(reflective)
             self.km, self.box_px = self._ground()
 
@@ -60,8 +60,13 @@ class _BandFile:
         return km, [round(float(value)) for value in (*first, height * km, width * km)]
 
     def rows(self, top: int, bottom: int) -> np.ndarray:
-        with blaming(self.path):
-            return self.counts[top:bottom].view(np.uint16)
+        with blaming(self.path, Exception):  # ISA-L's errors have no narrower base
+            return self._image[top:bottom].view(np.uint16)
+
+    def close(self) -> None:
+        if isinstance(self._image, DeflatedRows):
+            self._image.file.close()
+        self.file.close()
 
 
 class AbiReader(SceneReader):
@@ -128,4 +133,4 @@ class AbiReader(SceneReader):
 
     def close(self) -> None:
         for band in self._files.values():
-            band.file.close()
+            band.close()
