@@ -6,6 +6,7 @@ from allsky.api.bench import BENCHMARKS, bench
 from allsky.bench.gfm_models import SHAPES, jobs, parameter_counts
 from allsky.bench.inputs import PLAIN_RECIPE, bare_job, noise_store
 from allsky.bench.svtoa_step import TimmSimMim
+from allsky.bench.weathergfm_quality import sides
 from allsky.models.folder import weightless_model
 
 
@@ -22,6 +23,13 @@ def test_the_step_baseline_is_the_same_size_as_our_model(tmp_path):
 def test_the_weathergfm_layouts_race_at_equal_size(shape, event_store):
     ours, paper = parameter_counts(*jobs(event_store, SHAPES[shape], on_gpu=False))
     assert ours == pytest.approx(paper, rel=0.05)
+
+
+def test_the_weathergfm_quality_race_is_at_equal_size(event_store):
+    for size in ("small", "large"):
+        pair = [bare_job(side.preset, event_store, side.changes) for side in sides(size, "vil")]
+        ours, paper = parameter_counts(*pair)
+        assert ours == pytest.approx(paper, rel=0.05)
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ from datetime import datetime
 import numpy as np
 import pytest
 import satpy
-from pyhdf.SD import SD
+from pyhdf.SD import SD, SDS
 
 import allsky
 from allsky.channels import MODIS
@@ -116,6 +116,15 @@ def test_a_full_width_granule_agrees_with_satpy(tmp_path, centre, with_mod03):
     error_km = distance_km(placed, where[:2])
     assert np.median(error_km) < 0.05
     assert error_km.max() < (0.005 if with_mod03 else 1)
+
+
+def test_an_uncompressed_granule_reads_alike(tmp_path, monkeypatch):
+    where = swath(TIME, 10, 45, scans=2)
+    compressed = write_granule(tmp_path / "compressed", TIME, where)
+    monkeypatch.setattr(SDS, "setcompress", lambda *_: None)
+    plain = write_granule(tmp_path / "plain", TIME, where)
+    assert plain.stat().st_size > compressed.stat().st_size
+    assert allsky.read_scene(plain).identical(allsky.read_scene(compressed))
 
 
 def test_each_flag_is_read_by_its_meaning(tmp_path):

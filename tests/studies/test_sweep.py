@@ -1,15 +1,8 @@
 import json
-import shutil
-import signal
-import subprocess
-import sys
-import time
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import pandas as pd
-import psutil
 import pytest
 import torch
 from torch import nn
@@ -26,70 +19,13 @@ from allsky.studies.batch_size import BatchSize
 from allsky.studies.catalogue import STUDIES, load_study
 from allsky.studies.scaling import Scaling
 from allsky.tracking.client import connect
-from allsky.train.journal import read_journal
 from support import (
-    MICRO,
-    MICRO_GFM,
     REPOSITORY,
     job_for,
-    json_from,
-    run_command,
     run_plain,
     tracked_history,
 )
-
-
-def without(changes, *keys):
-    return {key: value for key, value in changes.items() if key not in keys}
-
-
-CHIPS = without(MICRO, "model.width", "train.steps") | {
-    "optimizer.warmup_steps": 2,
-    "data.channels": "abi_c03,abi_c14",
-}
-GRID = {"study.sizes": [4, 8], "study.budgets": [20, 40], "study.distinct": 1, "study.probe": False}
-FRAMES = MICRO_GFM["weathergfm-tiny"] | {
-    "cluster.workers": 0,
-    "objective.tasks": "vil-spatial-sr,vil-temporal-sr",
-    "objective.unseen_tasks": "vil-spatial-sr-8x",
-}
-
-
-@pytest.fixture
-def on_chips(chip_store, tmp_path):
-    return CHIPS | {
-        "data.store": str(chip_store),
-        "run.storage": str(tmp_path),
-        "run.name": tmp_path.name[:40],
-    }
-
-
-@pytest.fixture
-def on_frames(event_store, tmp_path):
-    return FRAMES | {"data.store": str(event_store), "run.storage": str(tmp_path)}
-
-
-@pytest.fixture
-def own_presets():
-    yield
-    for name in NETWORKS:
-        del PRESETS[name]
-    NETWORKS.clear()
-
-
-def words(changes):
-    return [f"{key}={value}" for key, value in changes.items()]
-
-
-def children(summary):
-    client, experiment = connect()
-    return client.search_runs([experiment], f"tags.mlflow.parentRunId = '{summary['run_id']}'")
-
-
-def trained_steps(folder):
-    """How often a step was trained, over all the cells of a study."""
-    journals = Path(folder).glob("cells/*/*/metrics.jsonl")
-    return sum("loss" in metrics for journal in journals for _, metrics in read_journal(journal))
+from sweeps import CHIPS, GRID, children, trained_steps, without, words
 
 
 def test_branches_equal_runs_of_their_own_and_a_second_sweep_trains_only_what_is_new(
@@ -326,118 +262,3 @@ def test_a_networks_digest_follows_its_arguments_closures_and_class_values():
     variants += [type("Small", (Small,), {"kernel": size}) for size in (3, 9)]
     assert len(set(map(code_digest, variants))) == len(variants)
     assert code_digest(closing_over(3)) == code_digest(closing_over(3))
-
-
-SCRIPT = """
-import json, sys, time
-import allsky, ray
-from torch import nn
-from allsky.api.sweep import sweep
-from allsky.cluster.session import ray_session
-
-class Mine(nn.Module):
-    def __init__(self, inputs, outputs, width):
-        super().__init__()
-        self.body, self.head = nn.Conv2d(inputs, width, 1), nn.Conv2d(width, outputs, 1)
-
-    def forward(self, x):
-        if self.body.out_channels == 7 and ray.get_runtime_context().get_actor_id():
-            raise RuntimeError("seven is unlucky")
-        return self.head(self.body(x))
-
-allsky.register_model("mine", Mine, width=4)
-with ray_session():
-    summaries = [sweep(*arguments) for arguments in json.loads(sys.argv[1])]
-    time.sleep(3)
-    free = ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"]
-print(json.dumps({"summaries": summaries, "free": free}))
-"""
-
-
-def own_script(tmp_path, *sweeps):
-    (tmp_path / "mine.py").write_text(SCRIPT)
-    command = [sys.executable, tmp_path / "mine.py", json.dumps(sweeps)]
-    return json_from(subprocess.run(command, capture_output=True, text=True))
-
-
-@pytest.mark.processes
-def test_eight_trials_on_two_slots_and_a_fresh_database_and_a_search(
-    chip_store, tmp_path, monkeypatch
-):
-    monkeypatch.setenv("ALLSKY_HOME", str(tmp_path / "home"))
-    common = {
-        "recipe": "mine",
-        "data.store": str(chip_store),
-        "train.val_samples": 4,
-        "study.slots": 2,
-    }
-    grid = (
-        common
-        | GRID
-        | {"study.sizes": list(range(1, 9)), "study.budgets": [16, 32], "optimizer.warmup_steps": 1}
-    )
-    space = {"optimizer.rate": "1e-5..1e-1", "objective.mask_ratio": [0.3, 0.6]}
-    search = common | {"study.space": space, "train.steps": 9, "study.trials": 6}
-    output = own_script(
-        tmp_path,
-        ("svtoa-scaling", grid),
-        ("search", search),
-        ("search", search | {"study.trials": 8}),
-    )
-    scaling, first, second = output["summaries"]
-    assert output["free"]
-
-    ends = {(cell["size"] == "7", cell["status"], cell["reason"]) for cell in scaling["cells"]}
-    assert ends == {(False, "finished", ""), (True, "failed", "seven is unlucky")}
-    assert scaling["law"]["points"] == 14
-    assert (
-        sorted(run.info.status for run in children(scaling)) == ["FAILED"] * 2 + ["FINISHED"] * 14
-    )
-
-    assert {cell["status"] for cell in first["cells"]} == {"finished", "pruned"}
-    assert second["cells"][:6] == first["cells"]
-    assert len(children(second)) == len(second["cells"]) == 8
-    assert trained_steps(second["folder"]) < 8 * 9
-
-
-@pytest.mark.processes
-def test_a_killed_sweep_is_finished_by_the_same_command_with_no_cell_repeated(on_chips, tmp_path):
-    grid = GRID | {"study.budgets": [40, 80, 160], "study.slots": 1}
-    arguments = ["sweep", "svtoa-scaling", *words(on_chips | grid), "--json"]
-    with psutil.Popen([sys.executable, "-m", "allsky", *arguments]) as driver:
-        while len(list(tmp_path.glob("*/cells/*/*/outcome.json"))) < 2:
-            assert driver.poll() is None
-            time.sleep(0.05)
-        family = driver.children(recursive=True)
-        training = {process.pid for process in family if "Implicit" in " ".join(process.cmdline())}
-        assert training
-        driver.send_signal(signal.SIGKILL)
-    trainers = [process for process in family if process.pid in training]
-    _, alive = psutil.wait_procs(trainers, timeout=20)
-    assert {process.status() for process in alive} <= {psutil.STATUS_ZOMBIE}
-    for process in family:  # Ray's agents take a minute to notice
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
-    ended = [file.with_name("metrics.jsonl") for file in tmp_path.glob("*/cells/*/*/outcome.json")]
-    before = [file.read_bytes() for file in ended]
-
-    summary = json_from(run_command(*arguments))
-    assert 2 <= summary["kept"] == len(ended) < 6
-    assert [file.read_bytes() for file in ended] == before
-    assert [run.info.status for run in children(summary)] == ["FINISHED"] * 6
-
-    refused = run_command(*arguments, "cluster.workers=4096", "study.seeds=1")
-    assert (refused.returncode, "4096 workers" in refused.stderr) == (2, True)
-
-
-@pytest.mark.processes
-def test_trials_of_two_workers_under_zero_give_the_losses_of_one_process(on_chips):
-    changes = on_chips | GRID | {"study.sizes": 4}
-    here = sweep("svtoa-scaling", changes | {"cluster.workers": 0})
-    shutil.rmtree(here["folder"])
-    on_ray = json_from(
-        run_command("sweep", "svtoa-scaling", *words(changes), "cluster.workers=2", "--json")
-    )
-    assert [cell["loss"] for cell in on_ray["cells"]] == pytest.approx(
-        [cell["loss"] for cell in here["cells"]], abs=1e-5
-    )

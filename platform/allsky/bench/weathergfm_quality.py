@@ -15,7 +15,7 @@ from allsky.tasks import ONE_CHANNEL_TASKS
 from allsky.train.job import Job
 
 # Width and heads; the paper's depth, decoder width and decoder depth; our depth at that size.
-SHAPES = {"small": (96, 3, (4, 64, 2), 4), "large": (192, 6, (6, 128, 4), 8)}
+SHAPES = {"small": (96, 3, (4, 64, 2), 5), "large": (192, 6, (6, 128, 4), 8)}
 _SCORED_SAMPLES = 96
 _SWAP = "RMSE ÷ that under another task's prompt"
 

@@ -41,7 +41,9 @@ def draw_chart(chart: Chart, file: Path, title: str, *, synthetic: bool) -> None
                     line.get_color(),
                 )
         if numeric and 0 < _LOGARITHMIC_FROM_RATIO * x.min() <= x.max():
-            panel.set_xscale("log")
+            panel.set_xscale("log", subs=(2, 5))
+            panel.xaxis.set_major_formatter("{x:g}")
+            panel.xaxis.set_minor_formatter("{x:g}" if x.max() < 100 * x.min() else "")
         panel.set_xlabel(_plain(chart.x))
         panel.set_ylabel(_plain(y).replace("/", "\n"))
         panel.margins(x=0.05 if numeric else 0.25)

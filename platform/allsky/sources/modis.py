@@ -4,6 +4,7 @@ satpy calibrates, as a table of each band's counts. Its reader is not used: it r
 subsets, and cannot keep saturated pixels without also taking dead detectors for saturated.
 """
 
+import struct
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cached_property, reduce
@@ -16,7 +17,7 @@ from satpy.readers.modis_l1b import calibrate_bt, calibrate_refl
 
 from allsky.channels import MODIS, bands_of, channel, require_allowed
 from allsky.errors import UnreadableFile
-from allsky.sources.hdf4 import checking, inflate_arrays, walk_headers
+from allsky.sources.hdf4 import checking, inflate_arrays, read_planes, walk_headers
 from allsky.sources.modis_files import Granule
 from allsky.sources.modis_geolocation import (
     FULL_WIDTH_PX,
@@ -32,7 +33,6 @@ MAX_SCANS = 2000
 """A granule has 203, and an overhead pass of direct broadcast some 600."""
 
 _VARIABLES = ("EV_250_Aggr1km_RefSB", "EV_500_Aggr1km_RefSB", "EV_1KM_RefSB", "EV_1KM_Emissive")
-_BAND_PARTS = ("", "_Uncert_Indexes")
 _TOP_COUNT, _FILL = 32767, 65535
 _SATURATED, _OVER_RANGE, _NOT_AGGREGATED = 65533, 65529, 65528
 _UNUSABLE_UNCERTAINTY = 15
@@ -42,7 +42,10 @@ _UNUSABLE_UNCERTAINTY = 15
 def _opened(path: Path, *, verified: bool = True) -> Iterator[SD]:
     with checking(walk_headers, path):
         pass
-    with blaming(path, HDF4Error), checking(inflate_arrays, path) if verified else nullcontext():
+    with (
+        blaming(path, HDF4Error, struct.error),
+        checking(inflate_arrays, path) if verified else nullcontext(),
+    ):
         file = SD(str(path))
         try:
             yield file
@@ -101,21 +104,17 @@ class ModisReader(SceneReader):
         require_allowed(self.missing_channels, allow_missing, str(granule.file))
 
     def _read_bands(self, file: SD, variable: str) -> None:
-        """In the file's order: a compressed array is inflated from its start at each step back."""
-        counts, uncertainty = (file.select(variable + part) for part in _BAND_PARTS)
-        attributes = counts.attributes()
-        for place, number in enumerate(attributes["band_names"].split(",")):
-            if (name := f"modis_{number.strip()}") not in MODIS:
-                continue
-            if (
-                name == "modis_26" and "EV_Band26" in file.datasets()
-            ):  # the same, at a 15th the cost
-                band, index = (file.select(f"EV_Band26{p}")[self._rows] for p in _BAND_PARTS)
-            else:
-                band, index = (
-                    (part[place, self._rows] if part.info()[1] == 3 else part[self._rows])
-                    for part in (counts, uncertainty)
-                )
+        attributes = file.select(variable).attributes()
+        names = [f"modis_{number.strip()}" for number in attributes["band_names"].split(",")]
+        wanted = {name: place for place, name in enumerate(names) if name in MODIS}
+        places = list(wanted.values())
+        if list(wanted) == ["modis_26"] and "EV_Band26" in file.datasets():
+            variable, places = "EV_Band26", [0]  # the same, at a 15th of the cost
+        counts, uncertainty = (
+            read_planes(self.granule.file, file.select(variable + part), places, self._rows)
+            for part in ("", "_Uncert_Indexes")
+        )
+        for (name, place), band, index in zip(wanted.items(), counts, uncertainty, strict=True):
             # Every flag also has the worst uncertainty, so flags speak for themselves.
             band[(index >= _UNUSABLE_UNCERTAINTY) & (band <= _TOP_COUNT)] = _FILL
             self.counts[name], self.tables[name] = band, _calibration(name, attributes, place)
