@@ -73,3 +73,10 @@ def test_intervals_follow_the_groups_and_not_the_samples(groups):
 
 def test_one_group_has_no_interval():
     assert mean_of(summed([1, 1], [2, 4])).low is None
+
+
+def test_a_ratio_that_some_resamples_cannot_form_has_no_interval():
+    sums = GroupSums()
+    sums.add(np.arange(2), np.array([[1.0, 1.0], [1.0, 0.0]]))
+    (score,) = sums.scores("task", "model", lambda totals: {"bias": totals[:, 0] / totals[:, 1]})
+    assert (score.value, score.low, score.high) == (2, None, None)

@@ -63,7 +63,7 @@ def test_branches_equal_runs_of_their_own_and_a_second_sweep_trains_only_what_is
 
 
 def test_a_diverged_cell_is_reported_and_the_rest_finish(on_chips, cli):
-    grid = {"study.batch_sizes": 4, "study.rate_factors": "1,1e30", "study.budgets": "12,24"}
+    grid = {"study.batch_sizes": 4, "study.rate_factors": "0.1,1e30", "study.budgets": "12,24"}
     changes = (
         without(on_chips, "train.batch_size") | grid | {"model.width": 4, "cluster.workers": 0}
     )

@@ -21,6 +21,15 @@ def reference(chip_store, tmp_path_factory):
     return run_plain(job_for(chip_store, tmp_path_factory.mktemp("reference")))
 
 
+# Six steps have no warm-up, and at the preset's rate would magnify 16-bit rounding.
+GENTLE = {"optimizer.rate": 4e-4}
+
+
+@pytest.fixture(scope="module")
+def gentle_reference(chip_store, tmp_path_factory):
+    return run_plain(job_for(chip_store, tmp_path_factory.mktemp("gentle"), GENTLE))
+
+
 def test_the_loss_falls_and_every_step_is_reported(reference):
     history, _ = reference
     assert history["val_loss"][6] < history["val_loss"][0]
@@ -43,19 +52,20 @@ def test_compiling_changes_nothing(reference, chip_store, tmp_path):
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
-def test_lower_precision_follows_the_same_curve(reference, chip_store, tmp_path, precision):
-    history, weights = run_plain(job_for(chip_store, tmp_path, {"train.precision": precision}))
-    assert history["loss"] != reference[0]["loss"]
-    assert history["loss"] == pytest.approx(reference[0]["loss"], rel=0.01)
+def test_lower_precision_follows_the_same_curve(gentle_reference, chip_store, tmp_path, precision):
+    changes = GENTLE | {"train.precision": precision}
+    history, weights = run_plain(job_for(chip_store, tmp_path, changes))
+    assert history["loss"] != gentle_reference[0]["loss"]
+    assert history["loss"] == pytest.approx(gentle_reference[0]["loss"], rel=0.01)
     assert {tensor.dtype for tensor in weights.values()} == {torch.float32}
 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(local_device().type == "cpu", reason="there is no GPU")
 @pytest.mark.parametrize("changes", [{}, {"train.compile": True}, {"train.precision": "float16"}])
-def test_a_gpu_follows_the_cpus_curve(reference, chip_store, tmp_path, changes):
-    history, _ = run_plain(job_for(chip_store, tmp_path, changes), local_device())
-    assert history["loss"] == pytest.approx(reference[0]["loss"], rel=0.01)
+def test_a_gpu_follows_the_cpus_curve(gentle_reference, chip_store, tmp_path, changes):
+    history, _ = run_plain(job_for(chip_store, tmp_path, GENTLE | changes), local_device())
+    assert history["loss"] == pytest.approx(gentle_reference[0]["loss"], rel=0.01)
 
 
 def test_another_seed_gives_another_run(reference, chip_store, tmp_path):

@@ -58,7 +58,9 @@ class GroupSums:
         scores = []
         for metric, (value, *resampled) in values.items():
             if np.isfinite(value):
-                bounds = np.nanquantile(resampled, [0.025, 0.975]).tolist()
-                low, high = bounds if len(sums) > 1 else (None, None)
+                with np.errstate(invalid="ignore"):  # a ratio is infinite where a resample is dry
+                    bounds = np.nanquantile(resampled, [0.025, 0.975]).tolist()
+                known = len(sums) > 1 and np.isfinite(bounds).all()
+                low, high = bounds if known else (None, None)
                 scores.append(Score(task, method, metric, float(value), low, high))
         return scores
