@@ -118,7 +118,7 @@ def test_a_killed_sweep_is_finished_by_the_same_command_with_no_cell_repeated(on
     assert (refused.returncode, "4096 workers" in refused.stderr) == (2, True)
 
 
-@pytest.mark.processes
+@pytest.mark.slow
 def test_trials_of_two_workers_under_zero_give_the_losses_of_one_process(on_chips):
     changes = on_chips | GRID | {"study.sizes": 4}
     here = sweep("svtoa-scaling", changes | {"cluster.workers": 0})

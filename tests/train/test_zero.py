@@ -13,7 +13,7 @@ COMMON = {
     "train.checkpoint_every": 4,
     "model.drop_path": 0.3,
     "optimizer.clip_norm": 0.01,
-    "optimizer.rate": 1e-3,
+    "optimizer.rate": 2e-3,
 }
 OPTIMIZERS = ("adamw", "muon")
 VARIANTS = {
