@@ -1,5 +1,7 @@
 """`allsky prepare …`"""
 
+import ctypes
+import platform
 from datetime import datetime
 from typing import Annotated, Literal
 
@@ -7,6 +9,8 @@ import typer
 
 from allsky.cli.options import Json
 from allsky.cli.output import print_fields, working
+
+_M_ARENA_MAX = -8
 
 app = typer.Typer(no_args_is_help=True, help="Turn raw files into a store, or extend one.")
 
@@ -66,6 +70,12 @@ def abi(
     print_fields(result, as_json)
 
 
+def _use_one_heap() -> None:
+    """glibc gives each thread a heap of its own, and each would keep a granule's worth of pages."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+
+
 @app.command()
 def modis(
     inputs: Inputs,
@@ -88,6 +98,8 @@ def modis(
 
     Example: allsky prepare modis granules/ --out modis.zarr --chips 2000000
     """
+    _use_one_heap()
+
     from allsky.api.prepare import prepare_modis
 
     with working("granules" if swath else "tiles") as progress:
