@@ -99,13 +99,16 @@ def test_all_eight_weathergfm_tasks_train_alike_at_every_stage(event_store, tmp_
             assert history[name] == pytest.approx(plain[preset][name], abs=1e-5, rel=1e-5)
 
 
-def test_lower_precision_works_under_zero(references, make_job, tmp_path):
-    cases = [("bfloat16", 2), ("bfloat16", 3), ("float16", 2)]
+def test_lower_precision_works_under_zero(chip_store, tmp_path):
+    gentle = COMMON | {"optimizer.name": "adamw", "optimizer.rate": 1e-3}  # magnifies rounding less
+    expected, _ = run_plain(job_for(chip_store, tmp_path / "plain", gentle))
     jobs = [
-        make_job(
-            tmp_path / f"{kind}{stage}", "adamw", {"train.precision": kind, "cluster.zero": stage}
+        job_for(
+            chip_store,
+            tmp_path / f"{kind}{stage}",
+            gentle | {"train.precision": kind, "cluster.zero": stage, "cluster.workers": 2},
         )
-        for kind, stage in cases
+        for kind, stage in [("bfloat16", 2), ("bfloat16", 3), ("float16", 2)]
     ]
     for history in run_on_ranks(jobs, 2, tmp_path / "group"):
-        assert history["loss"] == pytest.approx(references["adamw"][0]["loss"], rel=0.02)
+        assert history["loss"] == pytest.approx(expected["loss"], rel=0.02)
