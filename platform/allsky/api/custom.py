@@ -10,7 +10,7 @@ from allsky.config import describe
 from allsky.errors import UserError
 from allsky.models.registered import NETWORKS, code_digest
 from allsky.models.sizes import CustomSize
-from allsky.objectives.settings import FrameSettings, SupervisedSettings
+from allsky.objectives.settings import FrameSettings, one_task
 from allsky.recipes.presets import PRESETS, load_recipe
 from allsky.recipes.recipe import Recipe
 
@@ -38,10 +38,7 @@ def register_model(
     base = load_recipe(like)
     objective, image_px = base.objective, getattr(base.model, "image_px", 128)
     if isinstance(objective, FrameSettings):
-        shared = {key: getattr(objective, key) for key in FrameSettings.model_fields}
-        objective = SupervisedSettings(
-            **shared | {"tasks": objective.tasks[:1], "saved_prompts": 3}
-        )
+        objective = one_task(objective, objective.tasks[0]).model_copy(update={"saved_prompts": 3})
     try:
         size = CustomSize(
             name=name, code=code_digest(network), width=width, depth=depth, image_px=image_px

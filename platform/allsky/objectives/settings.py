@@ -54,6 +54,12 @@ class SupervisedSettings(FrameSettings):
         return self
 
 
+def one_task(settings: FrameSettings, task: Task) -> SupervisedSettings:
+    """The same frames and augmentation, for a model that learns one task without prompts."""
+    shared = {key: getattr(settings, key) for key in FrameSettings.model_fields}
+    return SupervisedSettings(**shared | {"tasks": [task]})
+
+
 class InContextSettings(FrameSettings):
     """Many tasks, each shown to the model by an example."""
 

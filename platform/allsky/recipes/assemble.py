@@ -127,18 +127,30 @@ def require_same_data(state: RunState, recipe: Recipe) -> None:
 
 def make_job(recipe: Recipe, state: RunState, folder: RunFolder) -> "Job":
     """The job that carries a run on from wherever it stands."""
-    # PyTorch takes seconds to import, which a mistake found above should not wait for.
-    from allsky.train.checkpoints import Checkpoints
-    from allsky.train.job import Job
-
     stores = {
         path: record.model_copy(update={"counts": counts})
         for (path, record), counts in zip(_stores(recipe).items(), state.counts, strict=True)
     }
     feed = _family(recipe).feed(recipe, state.card, stores)
+    return job_on(recipe, state.card, stores, feed, folder, state.parent_folder)
+
+
+def job_on(
+    recipe: Recipe,
+    card: ModelCard,
+    stores: Stores,
+    feed: Feed,
+    folder: RunFolder,
+    parent_folder: Path | None = None,
+) -> "Job":
+    """A recipe's job, given its data."""
+    # PyTorch takes seconds to import, which a mistake found above should not wait for.
+    from allsky.train.checkpoints import Checkpoints
+    from allsky.train.job import Job
+
     return Job(
-        card=state.card,
-        objective=_family(recipe).objective(recipe, state.card, stores),
+        card=card,
+        objective=_family(recipe).objective(recipe, card, stores),
         feed=feed,
         steps=recipe.train.total_steps(feed.training_samples),
         train=recipe.train,
@@ -147,5 +159,5 @@ def make_job(recipe: Recipe, state: RunState, folder: RunFolder) -> "Job":
         checkpoints=Checkpoints(folder.checkpoints, recipe.train.keep_checkpoints),
         journal=folder.journal,
         model_folder=folder.model,
-        parent_folder=state.parent_folder,
+        parent_folder=parent_folder,
     )

@@ -10,14 +10,12 @@ import numpy as np
 from allsky.channels import MODIS
 from allsky.models.card import FramesCard, ModelCard, Scaling, read_card
 from allsky.objectives.settings import FrameSettings, InContextSettings
-from allsky.recipes import chips, events
-from allsky.recipes.assemble import make_job, plan_run
+from allsky.recipes.assemble import job_on, make_job, plan_run
 from allsky.recipes.recipe import Recipe
 from allsky.recipes.state import RunFolder
 from allsky.schedule import Batch, mix, training_rows
 from allsky.store.packing import CHIP_PX
 from allsky.store.record import Encoding, StoreRecord
-from allsky.train.checkpoints import Checkpoints
 from allsky.train.job import Job
 
 # A planned job never runs, so nothing is written here.
@@ -33,19 +31,7 @@ def planned_job(recipe: Recipe, parent_folder: Path | None = None) -> Job:
     card = _blank_card(recipe, read_card(parent_folder) if parent_folder else None)
     encodings = dict.fromkeys(card.channels, _BLANK_FRAMES)
     stores = {Path(): StoreRecord(kind="events", channels=card.channels, encodings=encodings)}
-    feed = _BlankFeed(recipe, card)
-    return Job(
-        card=card,
-        objective=(events if card.frames else chips).objective(recipe, card, stores),
-        feed=feed,
-        steps=recipe.train.total_steps(feed.training_samples),
-        train=recipe.train,
-        optimizer=recipe.optimizer,
-        cluster=recipe.cluster,
-        checkpoints=Checkpoints(_FOLDER.checkpoints, recipe.train.keep_checkpoints),
-        journal=_FOLDER.journal,
-        model_folder=_FOLDER.model,
-    )
+    return job_on(recipe, card, stores, _BlankFeed(recipe, card), _FOLDER)
 
 
 def _blank_card(recipe: Recipe, parent: ModelCard | None) -> ModelCard:

@@ -95,7 +95,7 @@ class SearchRun:
     ) -> None:
         self.design, self.recipe, self.slot_of, self.parent = design, recipe, slot_of, parent
         base = slot_of(Cell({}, recipe))
-        self.folder, self.steps = base.study_folder, total_steps(recipe)
+        self.folder = base.study_folder
         keys = {key: value for key, value in learning_keys(recipe).items() if value is not None}
         self.file = (
             self.folder

@@ -11,7 +11,7 @@ from pydantic import Field
 from allsky.config import Settings, override
 from allsky.errors import UserError, unknown
 from allsky.models.sizes import GFM_SIZES, PAPER_GFM_SIZES, SWIN_SIZES, TransformerSize, VitSize
-from allsky.objectives.settings import FrameSettings, SupervisedSettings
+from allsky.objectives.settings import FrameSettings, one_task
 from allsky.recipes.assemble import available_samples
 from allsky.recipes.recipe import Recipe
 from allsky.studies.cells import Cell, Scoring
@@ -114,8 +114,7 @@ class Scaling(Design):
             tasks = {task.name: task for task in settings.tasks}
             if (name := next(iter(tasks)) if given == "first" else given) not in tasks:
                 raise unknown("task in study.single_tasks", name, tasks)
-            shared = {key: getattr(settings, key) for key in FrameSettings.model_fields}
-            objective = SupervisedSettings(**shared | {"tasks": [tasks[name]]})
+            objective = one_task(settings, tasks[name])
             own_available = 0
             for cell in grid:
                 size = {
