@@ -26,6 +26,15 @@ def absolute(path: str | os.PathLike[str]) -> Path:
     return Path(path).expanduser().resolve()
 
 
+def location(path: str | os.PathLike[str]) -> Path:
+    """The same for a store, a run or a model, which may also be in a bucket."""
+    if "://" not in str(path):
+        return absolute(path)
+    from allsky.buckets import bucket_path
+
+    return bucket_path(str(path))
+
+
 def as_list(paths: Paths) -> list[str | os.PathLike[str]]:
     return [paths] if isinstance(paths, str | os.PathLike) else list(paths)
 

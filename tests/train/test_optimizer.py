@@ -8,8 +8,8 @@ from torch import nn
 
 from allsky.models.folder import weightless_model
 from allsky.train.optimizer import Optimizer
+from allsky.train.optimizer_settings import OptimizerSettings
 from allsky.train.pieces import whole_pieces
-from allsky.train.settings import OptimizerSettings
 from allsky.train.world import World
 from support import CPU, card_for
 

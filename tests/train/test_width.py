@@ -8,7 +8,7 @@ from allsky.errors import UserError
 from allsky.models.folder import load_weights, weightless_model
 from allsky.models.svtoa import CellHead
 from allsky.train.optimizer import Optimizer
-from allsky.train.settings import OptimizerSettings
+from allsky.train.optimizer_settings import OptimizerSettings
 from allsky.train.width import weight_growth
 from allsky.train.world import World
 from ranks import run_on_ranks

@@ -8,7 +8,7 @@ from allsky.api.maps import flat_map_on
 from allsky.api.models import model_folder
 from allsky.api.progress import Progress, silently
 from allsky.errors import UserError, unknown
-from allsky.files import absolute
+from allsky.files import location
 from allsky.models.card import read_card
 from allsky.store.arrays import StoreReader
 from allsky.store.record import SPLITS, Split, read_finished_record, require_kind
@@ -36,7 +36,7 @@ def evaluate(
     """
     if split not in SPLITS:
         raise unknown("split", split, SPLITS)
-    path = absolute(store)
+    path = location(store)
     record, folder = read_finished_record(path), model_folder(model)
     card = read_card(folder)
     require_kind(record, "events" if card.frames else "chips", path)

@@ -12,7 +12,7 @@ from allsky.api.models import model_folder
 from allsky.api.scenes import find_scenes, open_scene
 from allsky.channels import MODIS, bands_of
 from allsky.errors import UserError
-from allsky.files import absolute, picture_path
+from allsky.files import location, picture_path
 from allsky.models.card import CARD_FILE, read_card
 from allsky.pictures import Picture, Strip
 from allsky.schedule import fixed_rows
@@ -31,12 +31,12 @@ if TYPE_CHECKING:
 def inspect(path: str | os.PathLike[str], plot: str | os.PathLike[str] | None = None) -> dict:
     """Describe whatever is at `path`, and draw it to the image file `plot` if one is named."""
     plot = picture_path(plot) if plot is not None else None
-    if str(path).startswith("models:") or (absolute(path) / CARD_FILE).is_file():
+    if str(path).startswith("models:") or (location(path) / CARD_FILE).is_file():
         if plot:
             raise UserError("A model alone has no picture. Its run's folder has reconstructions.")
         return _describe_model(model_folder(path))
 
-    target = absolute(path)
+    target = location(path)
     if is_store(target):
         description = describe_store(target)
         if plot and (record := read_record(target)).sampler and record.length:

@@ -7,7 +7,7 @@ from typing import Any
 
 from allsky.config import override
 from allsky.errors import UserError
-from allsky.files import absolute
+from allsky.files import location
 from allsky.recipes.presets import load_recipe
 from allsky.recipes.recipe import DEMO, Recipe
 from allsky.studies.gpus import find_gpu
@@ -84,7 +84,7 @@ def plan(
 
 def _store_path(store: str) -> str:
     if not store.startswith(DEMO):
-        return str(absolute(store))
+        return str(location(store))
     from allsky.demo.stores import demo_store
 
     return str(demo_store(store.removeprefix(DEMO)))

@@ -11,7 +11,7 @@ from allsky.api.maps import flat_map_on
 from allsky.api.progress import Progress, log, silently
 from allsky.channels import MODIS, parse_names
 from allsky.errors import UserError, listing, unknown
-from allsky.files import Paths, absolute, as_list, require_absent
+from allsky.files import Paths, absolute, as_list, location, require_absent
 from allsky.prepare.fill import Plan, fill_store, is_settled
 from allsky.prepare.sampling import MAX_CLUSTERS, with_sampling
 from allsky.region import Region
@@ -77,7 +77,7 @@ def prepare_modis(
 
     if swath and composites:
         raise UserError("--swath makes no composites. Leave out one of the two options.")
-    store, folder = absolute(out), absolute(composites) if composites else None
+    store, folder = location(out), absolute(composites) if composites else None
     if folder and folder.is_relative_to(store):
         raise UserError("--composites takes a folder outside the store.")
     region, allowed = Region.parse(bbox), parse_names(allow_missing, MODIS)
@@ -143,7 +143,7 @@ def prepare_sevir(
 
     if cuts and cuts[0] > cuts[1]:
         raise UserError("--cuts takes the start of validation first, and then that of test.")
-    held = read_record(absolute(out)).split_cuts if is_store(absolute(out)) else None
+    held = read_record(location(out)).split_cuts if is_store(location(out)) else None
     if cuts and held and cuts != held:
         raise UserError(f"{out} is cut at {held[0]} and {held[1]}, for good. Choose another --out.")
     wanted = parse_names(channels, list(SENSORS)) or SENSORS
@@ -163,7 +163,7 @@ def prepare_frames(
     from allsky.prepare.frames import plan_frames
     from allsky.sources.netcdf_frames import find_fields
 
-    plan = plan_frames(find_fields(inputs, variables), tile_px, *_existing(absolute(out)))
+    plan = plan_frames(find_fields(inputs, variables), tile_px, *_existing(location(out)))
     return _prepare(plan, out, **options)
 
 
@@ -189,7 +189,7 @@ def _prepare(
         raise UserError(f"--chips must be at least 1, and --clusters from 1 to {MAX_CLUSTERS}.")
     if workers is None:
         workers = (os.cpu_count() or 1) if _is_large(plan) else 0
-    store = absolute(out)
+    store = location(out)
     existing, _ = _existing(store)
     if existing is None:
         require_absent(store)

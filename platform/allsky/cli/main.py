@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 import typer
 
 from allsky import __version__
-from allsky.cli import download, law, plan, prepare, sweep
+from allsky.cli import download, law, plan, predict, prepare, report, sweep
 from allsky.cli.options import Changes, Json, Model
 from allsky.cli.output import print_fields, print_json, print_table, working
 from allsky.cli.scores import print_evaluation
@@ -198,6 +198,8 @@ def export_weights(
     print_fields({"file": str(export_weights(model, out))}, as_json)
 
 
+app.add_typer(predict.app)
+app.add_typer(report.app)
 app.command()(sweep.sweep)
 app.command()(law.fit_law)
 app.command()(plan.plan)
@@ -218,19 +220,19 @@ def bench(
     from allsky.api.bench import bench
 
     with working("rounds") as progress:
-        report = bench(name, size, store=store, quick=quick, progress=progress)
+        found = bench(name, size, store=store, quick=quick, progress=progress)
     if as_json:
-        print_json(report)
+        print_json(found)
         return
-    data = "SYNTHETIC data" if report["synthetic"] else store
-    print(f"{report['benchmark']} ({size}), on {data}: {report['hardware']}")
-    if report["plot"]:
-        print(f"Plot: {report['plot']}")
+    data = "SYNTHETIC data" if found["synthetic"] else store
+    print(f"{found['benchmark']} ({size}), on {data}: {found['hardware']}")
+    if found["plot"]:
+        print(f"Plot: {found['plot']}")
     print_table(
         ["", "ours", "baseline", "unit", "ratio"],
         (
             [r["name"], f"{r['ours']:.4g}", f"{r['baseline']:.4g}", r["unit"], f"{r['ratio']:.2f}"]
-            for r in report["results"]
+            for r in found["results"]
         ),
     )
 

@@ -6,6 +6,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from allsky.errors import UserError, listing
+from allsky.files import location
 from allsky.models.card import ModelCard, read_card
 from allsky.objectives.settings import MaskedImageSettings
 from allsky.recipes import chips, events
@@ -31,12 +32,12 @@ def _family(recipe: Recipe) -> ModuleType:
 
 
 def _stores(recipe: Recipe) -> Stores:
-    return {Path(path): read_record(Path(path)) for path in recipe.data.stores}
+    return {location(path): read_record(location(path)) for path in recipe.data.stores}
 
 
 def plan_run(recipe: Recipe, parent_folder: Path | None) -> RunState:
     """Decide all that a new run keeps to from then on."""
-    stores = {Path(path): read_finished_record(Path(path)) for path in recipe.data.stores}
+    stores = {location(path): read_finished_record(location(path)) for path in recipe.data.stores}
     for path, record in stores.items():
         require_kind(record, _family(recipe).STORE_KIND, path)
     records = list(stores.values())

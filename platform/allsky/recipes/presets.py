@@ -23,7 +23,8 @@ from allsky.objectives.settings import (
 )
 from allsky.recipes.recipe import DEMO, DataSettings, Recipe
 from allsky.tasks import ONE_CHANNEL_TASKS, SEVIR_TASKS, SEVIR_UNSEEN_TASKS
-from allsky.train.settings import OptimizerSettings, TrainSettings
+from allsky.train.optimizer_settings import OptimizerSettings
+from allsky.train.settings import TrainSettings
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Recipe)

@@ -9,7 +9,8 @@ from allsky.config import Settings, split_commas
 from allsky.models.card import ScalingMethod
 from allsky.models.sizes import Architecture
 from allsky.objectives.settings import ObjectiveSettings
-from allsky.train.settings import ClusterSettings, OptimizerSettings, TrainSettings
+from allsky.train.optimizer_settings import OptimizerSettings
+from allsky.train.settings import ClusterSettings, TrainSettings
 
 DEMO = "demo:"
 

@@ -4,6 +4,7 @@ import statistics
 from dataclasses import replace
 from pathlib import Path
 
+from allsky.files import location
 from allsky.inference.probe import probe_rmse_kelvin
 from allsky.inference.task_scorer import TaskScorer
 from allsky.inference.tasks import evaluate_tasks
@@ -45,7 +46,7 @@ def scores(cell: Cell, model: Path, feed: Feed | None) -> dict[str, float]:
         return {
             "probe": probe_rmse_kelvin(encoder, replace(feed, distinct_samples=None), scoring.split)
         }
-    store = Path(cell.recipe.data.stores[0])
+    store = location(cell.recipe.data.stores[0])
     scorer = TaskScorer(
         model,
         card,

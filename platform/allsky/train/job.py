@@ -7,18 +7,14 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from allsky.models.card import ModelCard
 from allsky.models.folder import (
     Model,
-    load_model,
     model_with,
     save_model,
     weightless_model,
 )
 from allsky.models.registered import NETWORKS
-from allsky.models.svtoa import SatVision
 from allsky.objectives.base import Objective
 from allsky.schedule import Batch
 from allsky.store.feeds import Feed
@@ -27,11 +23,13 @@ from allsky.train.cost import Cost
 from allsky.train.engine import Engine
 from allsky.train.events import Reporter, Started
 from allsky.train.hardware import fit_to_hardware, free_memory_bytes
+from allsky.train.initial import starting_model
 from allsky.train.journal import journalled
 from allsky.train.loop import Loop
 from allsky.train.optimizer import Optimizer
-from allsky.train.settings import ClusterSettings, OptimizerSettings, TrainSettings
-from allsky.train.width import initial_model, weight_growth
+from allsky.train.optimizer_settings import OptimizerSettings
+from allsky.train.settings import ClusterSettings, TrainSettings
+from allsky.train.width import weight_growth
 from allsky.train.world import World
 from allsky.train.zero import ZeroEngine
 
@@ -151,12 +149,6 @@ class Job:
         if checkpoint:
             weights = checkpoint.weights(weightless_model(self.card))
             return model_with(self.card, weights, checkpoint.folder)
-        parent = load_model(self.parent_folder) if self.parent_folder else None
-        if parent and (self.card.frames or parent.card.bands == self.card.bands):
-            return model_with(self.card, dict(parent.named_parameters()), self.parent_folder)
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(self.train.seed)
-            model = initial_model(self.card, self.optimizer.base_width)
-        if isinstance(model, SatVision) and isinstance(parent, SatVision):
-            model.inherit(parent)
-        return model
+        return starting_model(
+            self.card, self.parent_folder, self.train.seed, self.optimizer.base_width
+        )

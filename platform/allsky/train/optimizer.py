@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from allsky.models.kernels import product
+from allsky.train.optimizer_settings import OptimizerSettings
 from allsky.train.pieces import Piece
-from allsky.train.settings import OptimizerSettings
 from allsky.train.width import Growth
 from allsky.train.world import World
 

@@ -1,0 +1,5 @@
+"""`allsky predict`"""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,5 @@
+"""`allsky report` and `allsky ui`"""
+
+import typer
+
+app = typer.Typer()
