@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from allsky.store import packing
-from allsky.store.record import Encoding, StoreRecord
+from allsky.store.record import CURTAIN_PROFILES, Encoding, Labels, StoreRecord
 
 TIME_DTYPE = "datetime64[s]"
 
@@ -95,9 +95,32 @@ def _chip_layout(record: StoreRecord) -> Layout:
     chips = Variable(np.uint16, packing.CHIPS.fill, attributes, sizes, tuple(sizes.values()))
     return Layout(
         "chip",
-        {"chips": chips, **CHIP_COORDINATES} | ({"cluster": cluster} if record.sampler else {}),
+        {"chips": chips, **CHIP_COORDINATES}
+        | ({"cluster": cluster} if record.sampler else {})
+        | (_label_variables(record.labels) if record.labels else {}),
         {"channel": ("channel", channels), "unit": ("channel", units)},
     )
+
+
+def _label_variables(labels: Labels) -> dict[str, Variable]:
+    attributes: dict[str, Any] = {"long_name": labels.name}
+    if labels.classes:
+        attributes["comment"] = f"From 0, the place among: {', '.join(labels.classes)}."
+    if labels.unit:
+        attributes["units"] = labels.unit
+    sizes = {
+        "chip": {},
+        "pixel": {"y": packing.CHIP_PX, "x": packing.CHIP_PX},
+        "curtain": {"profile": CURTAIN_PROFILES, "height": len(labels.heights_km)},
+    }[labels.extent]
+    values = Variable(np.float32, np.nan, attributes, sizes, tuple(sizes.values()) or None)
+    if labels.extent != "curtain":
+        return {"labels": values}
+    return {
+        "labels": values,
+        "track_y": _real("1", "row of the profile in the chip", profile=CURTAIN_PROFILES),
+        "track_x": _real("1", "column of the profile in the chip", profile=CURTAIN_PROFILES),
+    }
 
 
 def _event_layout(record: StoreRecord) -> Layout:

@@ -17,6 +17,7 @@ SplitRule = Literal["date", "ground", "period", "unverified"]
 
 ATTRIBUTE = "allsky"
 SOURCES_FILE = "sources.jsonl"
+CURTAIN_PROFILES, CURTAIN_BINS, BIN_KM = 91, 40, 0.5
 
 
 class Footprint(Settings):
@@ -88,10 +89,43 @@ class Sampler(Settings):
     """Chips of a priority up to this are drawn. None draws all."""
 
 
+class Labels(Settings):
+    """What the variable `labels` holds: a class's place or a value, and NaN where unlabelled."""
+
+    name: str
+    extent: Literal["pixel", "chip", "curtain"]
+    classes: tuple[str, ...] = ()
+    """Empty for real values."""
+    class_ids: tuple[int, ...] = ()
+    """The user's own number for each class."""
+    unit: str = ""
+    product: str | None = None
+    """Where curtains come from. Two products are never pooled."""
+    heights_km: tuple[float, ...] = ()
+    """The middle of each of a curtain's bins, from sea level up."""
+
+    @classmethod
+    def cloud_curtains(cls, product: str) -> "Labels":
+        return cls(
+            name="cloud",
+            extent="curtain",
+            classes=("clear", "cloud"),
+            class_ids=(0, 1),
+            product=product,
+            heights_km=[(level + 0.5) * BIN_KM for level in range(CURTAIN_BINS)],
+        )
+
+    def describe(self) -> str:
+        if self.extent == "curtain":
+            return f"{self.name} curtains from {self.product}"
+        kind = f"classes {', '.join(self.classes)}" if self.classes else self.unit or "values"
+        return f"{self.name} per {self.extent} ({kind})"
+
+
 class StoreRecord(Settings):
     """The summary in the attributes of a store's root group."""
 
-    format_version: int = 2
+    format_version: int = 3
     kind: Literal["chips", "events"]
     channels: tuple[str, ...]
     declared_bands: tuple[Channel, ...] = ()
@@ -99,6 +133,7 @@ class StoreRecord(Settings):
     options: dict[str, str] = {}
     """How chips were cut and drawn, by flag. All later input must be given the same."""
     sampler: Sampler | None = None
+    labels: Labels | None = None
     encodings: dict[str, Encoding] = {}
     frames: int = 0
     cadence_s: int = 0
@@ -134,7 +169,8 @@ class StoreRecord(Settings):
         """In words that differ for any two stores that cannot be joined."""
         if self.kind == "chips":
             names = [f"{band.name} ({band.wavelength_um:g} µm)" for band in self.declared_bands]
-            return f"chips of {', '.join(names or self.channels)}"
+            labels = f", with {self.labels.describe()}" if self.labels else ""
+            return f"chips of {', '.join(names or self.channels)}{labels}"
         channels = (f"{n} ({e.unit}, {e.size_px} px, {e.dtype})" for n, e in self.encodings.items())
         return f"events of {', '.join(channels)}, every {self.cadence_s / 60:g} minutes"
 
