@@ -23,6 +23,8 @@ def evaluate(
     *,
     split: Split = "test",
     max_samples: int | None = None,
+    beside: Sequence[str | os.PathLike[str]] = (),
+    plot: str | os.PathLike[str] | None = None,
     tasks: Sequence[str] = (),
     prompt: Literal["bank", "random", "searched"] = "bank",
     protocol: Literal["pooled", "paper"] = "pooled",

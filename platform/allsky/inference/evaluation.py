@@ -1,14 +1,29 @@
 """What every evaluation returns, and the cautions that go with it."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from allsky.errors import UserError
 from allsky.metrics.intervals import Score
 from allsky.models.card import ModelCard
+from allsky.pictures import Picture
 from allsky.store.record import StoreRecord
 
 _FEW_GROUPS = 20
+
+
+@dataclass(frozen=True)
+class Curve:
+    """A line of one method's: `roc`, or `iou_by_height`."""
+
+    task: str
+    method: str
+    name: str
+    x_label: str
+    y_label: str
+    x: list[float]
+    y: list[float]
 
 
 @dataclass(frozen=True)
@@ -25,6 +40,13 @@ class Evaluation:
     synthetic: bool
     notes: list[str]
     scores: list[Score]
+    curves: list[Curve] = field(default_factory=list)
+    picture: Picture | None = None
+    """For labels: the input, truth, prediction and difference of the first samples."""
+
+    def as_json(self) -> dict[str, Any]:
+        """All but the picture."""
+        return {k: v for k, v in asdict(replace(self, picture=None)).items() if k != "picture"}
 
 
 def require_samples(scored: int, card: ModelCard, store: Path) -> None:

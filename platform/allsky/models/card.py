@@ -10,8 +10,8 @@ from allsky import __version__
 from allsky.channels import Channel, bands_of
 from allsky.config import Settings, parse_versioned
 from allsky.errors import UserError, unknown
-from allsky.models.sizes import Architecture
-from allsky.store.record import Footprint
+from allsky.models.sizes import Architecture, TunedSize
+from allsky.store.record import Footprint, Labels
 from allsky.tasks import Task
 
 CARD_FILE = "card.json"
@@ -72,10 +72,22 @@ class FramesCard(Settings):
         return known[name]
 
 
+class LabelFit(Settings):
+    """What was fitted to a model's own training labels: their scaling, and the baselines."""
+
+    offset: float = 0.0
+    scale: float = 1.0
+    """The network gives (value − offset) ÷ scale."""
+    climatology: tuple[tuple[float, ...], ...]
+    """(height, class): each class's share, or the mean value. Only curtains have many heights."""
+    linear: tuple[tuple[float, ...], ...] = ()
+    """(class, channel and then 1): a linear or logistic regression on the scaled bands."""
+
+
 class ModelCard(Settings):
     """Saved as JSON beside `model.safetensors`."""
 
-    format_version: int = 2
+    format_version: int = 3
     name: str
     architecture: Architecture
     channels: tuple[str, ...]
@@ -83,7 +95,13 @@ class ModelCard(Settings):
     """The rows of those chip channels that are not built in."""
     units: tuple[str, ...]
     scaling: Scaling
+    nasa_calibration: bool = False
+    """Whether bands are first recalibrated as for NASA's cloud model. `scaling` follows that."""
     frames: FramesCard | None = None
+    labels: Labels | None = None
+    label_fit: LabelFit | None = None
+    solar_zenith: tuple[float, float] | None = None
+    """In degrees, at the centres of the chips that it trained on, if that is known."""
     origin: str
     synthetic: bool = False
     """Whether it, or an ancestor, trained on synthetic data."""
@@ -100,6 +118,12 @@ class ModelCard(Settings):
     @property
     def bands(self) -> tuple[Channel, ...]:
         return bands_of(self.channels, self.declared_bands)
+
+    @property
+    def sees_track(self) -> bool:
+        """Whether its curtains follow a given track, and not the one that it trained on."""
+        pyramid = isinstance(self.architecture, TunedSize) and self.architecture.decoder != "paper"
+        return pyramid and self.labels is not None and self.labels.extent == "curtain"
 
 
 def read_card(folder: Path) -> ModelCard:

@@ -38,7 +38,7 @@ def pixel_mask(mask: Tensor) -> Tensor:
     return mask.repeat_interleave(CELL_PX, dim=1).repeat_interleave(CELL_PX, dim=2)[:, None]
 
 
-class ChipModel(nn.Module, ABC):
+class ChipInput(nn.Module):
     """Takes chips (B, channels, 128, 128) in percent and kelvin, with NaN for missing pixels."""
 
     offset: Tensor
@@ -51,6 +51,22 @@ class ChipModel(nn.Module, ABC):
             per_channel = torch.tensor(values, device="cpu").view(-1, 1, 1)
             self.register_buffer(name, per_channel, persistent=False)
 
+    def _checked(self, x: Tensor) -> Tensor:
+        x = torch.as_tensor(x, dtype=torch.float32, device=self.scale.device)
+        if x.shape[1:] != (len(self.scale), CHIP_PX, CHIP_PX):
+            raise UserError(
+                f"The input has shape {tuple(x.shape)}, and this model takes (batch, "
+                f"{len(self.scale)}, {CHIP_PX}, {CHIP_PX}), in the order of `model.card.channels`."
+            )
+        return x
+
+    def _scaled(self, x: Tensor) -> Tensor:
+        return (self._checked(x) - self.offset).div_(self.scale).nan_to_num_(0.0, 0.0, 0.0)
+
+
+class ChipModel(ChipInput, ABC):
+    """Reconstructs hidden cells."""
+
     @abstractmethod
     def reconstruct(self, x: Tensor, mask: Tensor) -> Tensor:
         """The output for every pixel, shaped as `x`. mask: (B, 16, 16), True = hidden."""
@@ -61,15 +77,6 @@ class ChipModel(nn.Module, ABC):
         """Some cells of the reconstruction and, if it gives them, (B, channels, 16, 16) means of
         all cells. `draws` decide drop path."""
         return pick_cells(self.reconstruct(x, mask), tokens), None
-
-    def _scaled(self, x: Tensor) -> Tensor:
-        x = torch.as_tensor(x, dtype=torch.float32, device=self.scale.device)
-        if x.shape[1:] != (len(self.scale), CHIP_PX, CHIP_PX):
-            raise UserError(
-                f"The input has shape {tuple(x.shape)}, and this model takes (batch, "
-                f"{len(self.scale)}, {CHIP_PX}, {CHIP_PX}), in the order of `model.card.channels`."
-            )
-        return (x - self.offset).div_(self.scale).nan_to_num_(0.0, 0.0, 0.0)
 
     def _mask_for(self, x: Tensor, mask: Tensor) -> Tensor:
         mask = torch.as_tensor(mask, dtype=torch.bool, device=self.scale.device)

@@ -16,14 +16,19 @@ from allsky.models.custom import custom_model
 from allsky.models.frames import FrameModel
 from allsky.models.gfm import InContextGfm
 from allsky.models.gfm_paper import MaskedGfm
+from allsky.models.label_model import LabelModel
 from allsky.models.single_task import Unet, Vit
+from allsky.models.sizes import TunedSize
 from allsky.models.svtoa import SatVision
+from allsky.models.tuning import merged_weights
 
 WEIGHTS_FILE = "model.safetensors"
 PROMPTS_FILE = "prompts.safetensors"
-Model = ChipModel | FrameModel
+Model = ChipModel | LabelModel | FrameModel
 _CLASSES: dict[str, Callable[[ModelCard], Model]] = {
     "svtoa": SatVision,
+    "svtoa-labels": LabelModel,
+    "fcn": LabelModel,
     "weathergfm": InContextGfm,
     "weathergfm-paper": MaskedGfm,
     "vit": Vit,
@@ -83,8 +88,12 @@ def save_model(
     weights: Mapping[str, Tensor],
     prompts: dict[str, Tensor] | None = None,
 ) -> None:
-    """Write a new model folder, whole or not at all."""
+    """Write a new model folder, whole or not at all. It holds no adapters, and nothing frozen."""
     require_absent(folder)
+    if isinstance(size := card.architecture, TunedSize):
+        if size.tune == "lora":
+            weights = merged_weights(model_with(card, weights, folder))
+        card = card.model_copy(update={"architecture": size.model_copy(update={"tune": "full"})})
     with staged(folder) as draft:
         draft.mkdir()
         save_file({name: t.contiguous() for name, t in weights.items()}, draft / WEIGHTS_FILE)

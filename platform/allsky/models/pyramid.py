@@ -36,7 +36,7 @@ def _fill_hidden(grid: Tensor, mask: Tensor) -> Tensor:
     return torch.where(visible, features, filled).permute(0, 2, 3, 1)
 
 
-def _zero(*layers: nn.Module) -> None:
+def start_at_zero(*layers: nn.Module) -> None:
     for layer in layers:
         for parameter in layer.parameters():
             nn.init.zeros_(parameter)
@@ -50,7 +50,7 @@ class _Level(nn.Module):
         self.mlp = nn.Sequential(
             nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width)
         )
-        _zero(self.mlp[-1])
+        start_at_zero(self.mlp[-1])
 
     def forward(self, x: Tensor, groups: Tensor, mask: Tensor | None) -> Tensor:
         own = self.lateral(_split(groups))
@@ -58,31 +58,43 @@ class _Level(nn.Module):
         return x + self.mlp(self.spread(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1))
 
 
-class PyramidHead(nn.Module):
-    """It sees the encoder's features, and which tokens were hidden, but no pixel."""
+class Pyramid(nn.Module):
+    """What the heads for pixels and for labels share, so that one can start from another."""
 
-    def __init__(self, encoder_width: int, channels: int) -> None:
+    def __init__(self, encoder_width: int) -> None:
         super().__init__()
-        width = 2 * encoder_width
+        self.width = width = 2 * encoder_width
         self.top = nn.Linear(8 * encoder_width, 4 * width)
         self.levels = nn.ModuleList(_Level(encoder_width << stage, width) for stage in (2, 1, 0))
         self.finer = nn.ModuleList(nn.Linear(width, 4 * width) for _ in range(2))
-        self.level_of_band = nn.Linear(width, channels)
-        self.detail = nn.Linear(width, channels * PATCH_PX**2)
+        start_at_zero(self.finer)
+
+    def features(self, stages: list[Tensor], mask: Tensor | None = None) -> Tensor:
+        """(B, 32, 32, width)"""
+        x = _split(self.top(stages[-1]))
+        for level, finer, groups in zip(self.levels, self.finer, stages[2:0:-1], strict=False):
+            x = level(x, groups, None)
+            smooth = F.interpolate(x.permute(0, 3, 1, 2), scale_factor=2, mode="bilinear")
+            x = smooth.permute(0, 2, 3, 1) + _split(finer(x).flatten(1, 2))
+        return self.levels[-1](x, stages[0], mask)
+
+
+class PyramidHead(Pyramid):
+    """It sees the encoder's features, and which tokens were hidden, but no pixel."""
+
+    def __init__(self, encoder_width: int, channels: int) -> None:
+        super().__init__(encoder_width)
+        self.level_of_band = nn.Linear(self.width, channels)
+        self.detail = nn.Linear(self.width, channels * PATCH_PX**2)
         self.cell_means = nn.Linear(8 * encoder_width, channels * SIDE**2)
-        _zero(self.level_of_band, self.detail, self.cell_means, self.finer)
+        start_at_zero(self.level_of_band, self.detail, self.cell_means)
 
     def forward(self, stages: list[Tensor], mask: Tensor) -> tuple[Tensor, Tensor]:
         """Scaled pixels, and each cell's mean as the final features alone tell it.
 
         A loss on the second keeps the deep stages learning, which the first could do without.
         """
-        x = _split(self.top(stages[-1]))
-        for level, finer, groups in zip(self.levels, self.finer, stages[2:0:-1], strict=False):
-            x = level(x, groups, None)
-            smooth = F.interpolate(x.permute(0, 3, 1, 2), scale_factor=2, mode="bilinear")
-            x = smooth.permute(0, 2, 3, 1) + _split(finer(x).flatten(1, 2))
-        x = self.levels[-1](x, stages[0], mask)
+        x = self.features(stages, mask)
         levels = self.level_of_band(x).permute(0, 3, 1, 2).contiguous()
         pixels = F.interpolate(levels, scale_factor=PATCH_PX, mode="bilinear")
         pixels = pixels + F.pixel_shuffle(self.detail(x).permute(0, 3, 1, 2), PATCH_PX)

@@ -9,10 +9,9 @@ from allsky.config import Settings
 Count = Annotated[int, Field(ge=1, le=1024)]
 
 
-class SwinSize(Settings):
+class EncoderSize(Settings):
     """SatVision-TOA's SwinV2: 4 × 4 patches of a 128 × 128 chip, four stages, window 8."""
 
-    kind: Literal["svtoa"] = "svtoa"
     width: int = Field(ge=1, le=8192)
     """Of the first stage; each later stage doubles it."""
     depths: tuple[Count, Count, Count, Count]
@@ -21,8 +20,6 @@ class SwinSize(Settings):
     """Attention heads in each stage."""
     drop_path: float = Field(0.1, ge=0, lt=1)
     """The last block's chance of being skipped in training; it rises linearly from 0."""
-    head: Literal["paper", "pyramid"] = "paper"
-    """One matrix on the final features, or a light decoder over those of all four stages."""
     init: Literal["paper", "open"] = "paper"
     """`open` starts every block a little open, and the embedding nearly linear."""
 
@@ -39,6 +36,47 @@ class SwinSize(Settings):
                     "change model.width or model.heads"
                 )
         return self
+
+
+class SwinSize(EncoderSize):
+    """The encoder, with a head that reconstructs hidden pixels."""
+
+    kind: Literal["svtoa"] = "svtoa"
+    head: Literal["paper", "pyramid"] = "paper"
+    """One matrix on the final features, or a light decoder over those of all four stages."""
+
+
+class TunedSize(EncoderSize):
+    """The encoder, with a decoder for a store's labels."""
+
+    kind: Literal["svtoa-labels"] = "svtoa-labels"
+    decoder: Literal["paper", "pyramid"] = "pyramid"
+    """Transposed convolutions on the final features, or a light decoder over all four stages,
+    which also sees the pixels and a curtain's track."""
+    decoder_width: Count = 64
+    """Of the paper's decoder, at its last layer."""
+    tune: Literal["full", "frozen", "lora"] = "full"
+    """What trains beside the decoder: the whole encoder, none of it, or low-rank adapters."""
+    lora_rank: Count = 8
+
+    @property
+    def summary(self) -> str:
+        return f"{super().summary}, with the {self.decoder} decoder for labels"
+
+
+class FcnSize(Settings):
+    """The paper's baseline for labels: five convolutions, and the paper's decoder."""
+
+    kind: Literal["fcn"] = "fcn"
+    width: Count = 64
+    """Of the first layer; each later one doubles it."""
+    decoder_width: Count = 64
+    """Of the decoder, at its last layer."""
+    decoder: ClassVar[str] = "paper"
+
+    @property
+    def summary(self) -> str:
+        return f"FCN of width {self.width}, with the paper decoder for labels"
 
 
 class FrameSize(Settings):
@@ -149,9 +187,22 @@ class CustomSize(FrameSize):
 
 
 Architecture = Annotated[
-    SwinSize | InContextSize | MaskedGfmSize | VitSize | UnetSize | CustomSize,
+    SwinSize
+    | TunedSize
+    | FcnSize
+    | InContextSize
+    | MaskedGfmSize
+    | VitSize
+    | UnetSize
+    | CustomSize,
     Field(discriminator="kind"),
 ]
+
+
+def encoder_of(size: EncoderSize) -> dict[str, object]:
+    """The options that decide the shapes of an encoder's weights."""
+    return {"width": size.width, "depths": size.depths, "heads": size.heads}
+
 
 GFM_SIZES = {
     "tiny": InContextSize(image_px=32, patch_px=4, width=48, depth=2, heads=2),

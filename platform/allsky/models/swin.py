@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from allsky.models.blocks import RepeatedBlock
-from allsky.models.sizes import SwinSize
+from allsky.models.sizes import EncoderSize
 from allsky.models.windows import WINDOW, PositionBias, WindowAttention, window_order
 from allsky.store.packing import CHIP_PX
 
@@ -118,8 +118,9 @@ class SwinEncoder(nn.Module):
     """Scaled chips to a 4 × 4 grid of features."""
 
     drop_rates: Tensor
+    norm: nn.Module
 
-    def __init__(self, size: SwinSize, channels: int) -> None:
+    def __init__(self, size: EncoderSize, channels: int) -> None:
         super().__init__()
         self.depths, self.out_width = size.depths, 8 * size.width
         self.patch_embed = PatchEmbedding(channels, size.width)
