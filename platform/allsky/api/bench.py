@@ -28,6 +28,7 @@ BENCHMARKS = (
     "weathergfm-step",
     "weathergfm-predict",
     "sevir-loader",
+    "predict",
     "plan",
 )
 

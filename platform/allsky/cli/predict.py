@@ -1,5 +1,95 @@
 """`allsky predict`"""
 
+from typing import Annotated
+
 import typer
 
+from allsky.cli.options import Json, Model
+from allsky.cli.output import print_fields, working
+
 app = typer.Typer()
+
+
+@app.command()
+def predict(
+    model: Model,
+    inputs: Annotated[list[str], typer.Argument(help="Raw files, or folders to search.")],
+    out: Annotated[str, typer.Option(metavar="FILE.nc", help="The NetCDF file to create.")],
+    task: Annotated[
+        str | None,
+        typer.Option(
+            help="`embedding` or `reconstruction`; or a WeatherGFM task, or a YAML file of one. "
+            "Default: the model's first."
+        ),
+    ] = None,
+    plot: Annotated[str | None, typer.Option(help="Also draw it to this image file.")] = None,
+    allow_missing: Annotated[
+        list[str] | None,
+        typer.Option(metavar="CHANNEL", help="Predict also where this band is absent or has gaps."),
+    ] = None,
+    reader: Annotated[
+        str | None, typer.Option(help="A satpy reader, for an imager other than ABI or MODIS.")
+    ] = None,
+    bands: Annotated[
+        str | None, typer.Option(metavar="FILE.yaml", help="Variables' wavelengths and units.")
+    ] = None,
+    line: Annotated[
+        str | None, typer.Option(metavar='"LON,LAT LON,LAT…"', help="Where a curtain runs.")
+    ] = None,
+    at: Annotated[
+        str | None,
+        typer.Option(metavar="TIME", help="Of the last input frame, or `latest`. Default: all."),
+    ] = None,
+    prompt: Annotated[
+        str | None,
+        typer.Option(help="`bank` (default), `random`, `searched`, or a file with your example."),
+    ] = None,
+    prompt_at: Annotated[
+        str | None, typer.Option(metavar="TIME", help="As --at, for your example. Default: first.")
+    ] = None,
+    variable: Annotated[
+        list[str] | None,
+        typer.Option(metavar="CHANNEL=NAME", help="Your frames' name for a model's channel."),
+    ] = None,
+    event: Annotated[
+        list[str] | None, typer.Option(metavar="ID", help="This SEVIR event. Default: all.")
+    ] = None,
+    overlap: Annotated[float, typer.Option(help="The share of a tile that is blended.")] = 0.25,
+    batch_size: Annotated[int, typer.Option(help="Tiles in a forward pass.")] = 16,
+    workers: Annotated[int, typer.Option(min=0, help="Predict in this many Ray tasks.")] = 0,
+    as_json: Json = False,
+) -> None:
+    """Run a model over raw files of any size, and write georeferenced NetCDF.
+
+    Example: allsky predict models:/first/latest goes17/ --out map.nc --plot map.png
+    """
+    from allsky.api.predict import predict
+    from allsky.api.progress import log
+
+    with working("tiles") as progress:
+        result = predict(
+            model,
+            inputs,
+            out,
+            plot=plot,
+            workers=workers,
+            progress=progress,
+            task=task,
+            overlap=overlap,
+            batch_size=batch_size,
+            reader=reader,
+            bands=bands,
+            allow_missing=allow_missing or (),
+            line=line,
+            at=at,
+            prompt=prompt,
+            prompt_at=prompt_at,
+            variable=variable or (),
+            event=event or (),
+        )
+    for note in result["notes"]:
+        log.warning("%s", note)
+    if not as_json:
+        shares = {flag: f"{share:.1%}" for flag, share in result["flagged"].items()}
+        result |= {"flagged": shares, "notes": None, "groups": len(result["groups"]) or None}
+    print_fields(result, as_json)

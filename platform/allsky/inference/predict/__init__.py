@@ -1,0 +1,1 @@
+"""From raw files to NetCDF: images are cut into tiles, whose outputs are blended."""

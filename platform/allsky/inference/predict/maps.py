@@ -1,0 +1,131 @@
+"""Running a model over whole images, a row of tiles at a time."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+
+from allsky.inference.predict.netcdf import Piece
+from allsky.inference.predict.product import Image, Pixels, Product, Quality, mark
+from allsky.inference.predict.tiling import DownwardBlend, Tiling, blend_across, strips
+from allsky.maps import FlatMap
+from allsky.prepare.track import degrees_of, unit_vectors
+from allsky.sources.ground import Ground, LonLat
+
+# Each Ray task loads the model and opens its images.
+_TILES_PER_TASK = 1024
+
+
+class _Row(NamedTuple):
+    """One row of an image's tiles."""
+
+    image: Image
+    number: int
+    with_positions: bool
+
+
+@dataclass(frozen=True)
+class Mapper:
+    """Each row is blended across where it is computed, and with its neighbours in the driver."""
+
+    product: Product
+    overlap: float
+    batch_size: int
+
+    def _tilings(self, image: Image) -> tuple[Tiling, Tiling]:
+        down, across = (
+            Tiling(side, self.product.tile_px, self.product.out_px, self.overlap)
+            for side in image.ground.shape
+        )
+        return down, across
+
+    def ground(self, image: Image) -> Ground:
+        """That of the output."""
+        return image.ground.at(*(tiling.centres for tiling in self._tilings(image)))
+
+    def tile_count(self, image: Image) -> int:
+        down, across = self._tilings(image)
+        return len(down) * len(across)
+
+    def pieces(
+        self, groups: Sequence[Sequence[Image]], flat_map: FlatMap, workers: int
+    ) -> Iterator[tuple[Image, Piece]]:
+        """Of every image in turn, from top to bottom. A group's images share their ground."""
+        rows = [
+            _Row(image, number, image is images[0] and image.ground.needs_positions)
+            for images in groups
+            for image in images
+            for number in range(len(self._tilings(image)[0]))
+        ]
+        tiles = sum(self.tile_count(image) for images in groups for image in images)
+        step = -(-len(rows) // (max(workers, tiles // _TILES_PER_TASK) if workers else 1))
+        parts = [rows[start : start + step] for start in range(0, len(rows), step)]
+        for row, piece in zip(rows, flat_map(self._compute, parts), strict=True):
+            if row.number == 0:
+                blend = DownwardBlend(self._tilings(row.image)[0])
+            yield row.image, piece._replace(values=blend.add(row.number, piece.values))
+
+    def _compute(self, part: Sequence[_Row]) -> Iterator[Piece]:
+        for image, group in groupby(part, key=lambda row: row.image):
+            rows, (down, across) = list(group), self._tilings(image)
+            with image.open() as pixels:
+                read = strips(pixels.read, down, across, [row.number for row in rows])
+                for row, strip in zip(rows, read, strict=True):
+                    yield self._piece(row, strip, pixels, down, across)
+
+    def _piece(
+        self, row: _Row, strip: np.ndarray, pixels: Pixels, down: Tiling, across: Tiling
+    ) -> Piece:
+        product, ground, finished = self.product, row.image.ground, down.finished(row.number)
+        inside = strip[:, : down.length_px - down.starts[row.number], : across.length_px]
+        judged = product.judge(inside)
+        bits = np.full(strip.shape[1:], Quality.PADDED, np.uint8)
+        bits[: len(judged), : across.length_px] = judged
+        quality = across.gather_bits(down.gather_bits(bits, axis=0), axis=1)
+        quality = quality[: finished.stop - finished.start, : across.out_length]
+        quality |= mark(np.array(min(ground.shape) < product.tile_px), Quality.PADDED)
+
+        places = None
+        if row.with_positions or (product.solar_zenith and ground.landmarks):
+            places = positions(pixels.lon_lat, ground.shape, down.centres[finished], across.centres)
+            quality |= product.judge_sun(row.image.time, *places)
+
+        usable = ((judged & np.uint8(Quality.MISSING)) == 0).any(axis=0)
+        tiles = [n for n, left in enumerate(across.starts) if usable[left:][: across.tile_px].any()]
+        outputs = self._outputs(strip, across, tiles)
+        return Piece(
+            top=finished.start,
+            values=blend_across(across, outputs, (product.plane_count, product.out_px)),
+            quality=quality,
+            positions=places if row.with_positions else None,
+            tiles=len(across),
+            tiles_run=len(tiles),
+            gaps=np.isnan(inside[:, ::4, ::4]).sum(axis=(1, 2)),
+        )
+
+    def _outputs(
+        self, strip: np.ndarray, across: Tiling, tiles: list[int]
+    ) -> Iterator[tuple[int, np.ndarray]]:
+        for start in range(0, len(tiles), self.batch_size):
+            batch = tiles[start : start + self.batch_size]
+            cut = [strip[..., across.starts[n] :][..., : across.tile_px] for n in batch]
+            shape = (len(batch), -1, across.out_px, across.out_px)  # a chip's label has no axes
+            yield from zip(batch, self.product.run(cut).reshape(shape), strict=True)
+
+
+def positions(
+    lon_lat: LonLat, shape: tuple[int, int], rows: np.ndarray, columns: np.ndarray
+) -> np.ndarray:
+    """Longitude and latitude (2, y, x), also between an image's pixels and past its edges."""
+    y, x = np.meshgrid(rows, columns, indexing="ij")
+    if not (np.concatenate([rows, columns]) % 1).any():
+        return np.array(lon_lat(y, x), np.float32)
+    top, left = np.floor(y).clip(0, shape[0] - 2), np.floor(x).clip(0, shape[1] - 2)
+    corner, below, beside = unit_vectors(
+        *lon_lat(np.stack([top, top + 1, top]), np.stack([left, left, left + 1]))
+    )
+    down, right = (y - top)[..., None], (x - left)[..., None]
+    between = corner + (below - corner) * down + (beside - corner) * right
+    return np.array(degrees_of(between), np.float32)
