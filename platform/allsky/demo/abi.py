@@ -41,6 +41,15 @@ _THERMAL = {
 }
 
 
+def weather(size_px: int, seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Land, cloud and the cloud's height, each from 0 to 1."""
+    return (
+        special.expit(12 * smooth_noise(size_px, 2.0, seed=0)),
+        special.expit(2.5 * smooth_noise(size_px, 1.7, seed=2 * seed + 1) - 0.5),
+        special.expit(1.5 * smooth_noise(size_px, 2.0, seed=2 * seed + 2)),
+    )
+
+
 def write_scan(
     folder: Path,
     time: datetime,
@@ -53,9 +62,7 @@ def write_scan(
 ) -> list[Path]:
     """Write the 16 files of a square scan, whose `corner_px` is in the 1 km full disk."""
     folder.mkdir(parents=True, exist_ok=True)
-    land = special.expit(12 * smooth_noise(size_px, 2.0, seed=0))
-    cloud = special.expit(2.5 * smooth_noise(size_px, 1.7, seed=2 * seed + 1) - 0.5)
-    height = special.expit(1.5 * smooth_noise(size_px, 2.0, seed=2 * seed + 2))
+    land, cloud, height = weather(size_px, seed)
     kelvin = (288 + 18 * land) * (1 - cloud) + (280 - 70 * height) * cloud
 
     files = []

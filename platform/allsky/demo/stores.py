@@ -9,6 +9,7 @@ from allsky.errors import unknown
 from allsky.files import home
 from allsky.prepare.fill import Plan, fill_store
 from allsky.store.record import is_store, read_record
+from allsky.store.splits import MIN_DAYS
 
 
 def _abi(files: Path) -> Plan:
@@ -29,7 +30,18 @@ def _sevir(files: Path) -> Plan:
     return plan_sevir(open_archive([str(write_archive(files, events=30))]), list(SENSORS))
 
 
-_GENERATORS = {"abi": _abi, "sevir": _sevir}
+def _clouds(files: Path) -> Plan:
+    from allsky.demo.cloudsat import write_overpass
+    from allsky.prepare.clouds import Limits, plan_clouds
+    from allsky.sources.abi_files import find_scans
+    from allsky.sources.cloudsat import find_orbits
+
+    for day in range(MIN_DAYS):
+        write_overpass(files, datetime(2000, 6, 1 + day, 20), seed=day)
+    return plan_clouds(find_orbits(files), find_scans(files), Limits(stride=23))
+
+
+_GENERATORS = {"abi": _abi, "clouds": _clouds, "sevir": _sevir}
 
 
 def demo_store(name: str) -> Path:

@@ -8,7 +8,7 @@ import numpy as np
 from allsky.prepare.fill import Block
 from allsky.sources.scene import SceneReader, locate
 from allsky.store import splits
-from allsky.store.layout import TIME_DTYPE
+from allsky.store.layout import TIE_PX, TIME_DTYPE
 from allsky.store.packing import CHIP_PX, is_missing, pack
 from allsky.store.record import SplitRule
 
@@ -37,7 +37,7 @@ def side_by_side(strip: np.ndarray) -> np.ndarray:
     return np.moveaxis(strip.reshape(*strip.shape[:-1], -1, CHIP_PX), -2, 0)
 
 
-def cut(reader: SceneReader) -> Iterator[Block]:
+def cut(reader: SceneReader, *, tie_points: bool = False) -> Iterator[Block]:
     """One block per row of chips.
 
     On a fixed grid, chips are its blocks wherever the scene lies, so a chip shows the same ground
@@ -61,6 +61,9 @@ def cut(reader: SceneReader) -> Iterator[Block]:
             "time": np.full(len(lefts), reader.time, TIME_DTYPE),
             **_ground(reader, tops, lefts),
         }
+        if tie_points:
+            ties = np.broadcast_arrays(top + TIE_PX[:, None], lefts[:, None, None] + TIE_PX)
+            samples["tie_lon"], samples["tie_lat"] = reader.lon_lat(*ties)
         yield usable(samples, reader.missing_channels, reader.synthetic)
 
 

@@ -87,6 +87,8 @@ class Plan:
     """Passes on the blocks of a source, where the store is written."""
     commit_each: bool = False
     """For sources that are too costly to read again after a crash."""
+    assign: Callable[[Any], Split | SplitRule] | None = None
+    """A source's split or rule, where that is not the store's."""
 
 
 def fill_store(
@@ -102,7 +104,8 @@ def fill_store(
     with writing(out, unruled) as store:
         length_before = store.length
         assignment = split or _rule(store, plan.empty)
-        pending = _not_yet_held(store, plan.sources, assignment)
+        assign = plan.assign if plan.assign and not split else lambda source: assignment
+        pending = _not_yet_held(store, plan.sources, assign)
         parts = [part for source in pending for part in source.parts]
         outputs = flat_map(partial(_blocks_then_none, plan.select, assignment == "ground"), parts)
         parts_done = count(1)
@@ -117,9 +120,8 @@ def fill_store(
         unread = {name for s in store.sources if s.id not in retried for name in s.set_aside}
         for source in pending:
             blocks = _within_tolerance(blocks_of(source), unread, plan.scene_count)
-            _write_source(
-                store, source, plan.watch(source, blocks) if plan.watch else blocks, assignment
-            )
+            blocks = plan.watch(source, blocks) if plan.watch else blocks
+            _write_source(store, source, blocks, assign(source))
             if plan.commit_each:
                 store.commit(complete=False)
         if not store.length:
@@ -179,11 +181,13 @@ def is_settled(source: Source) -> bool:
 
 
 def _not_yet_held(
-    store: StoreWriter, sources: Sequence[SampleSource], assignment: Split | SplitRule
+    store: StoreWriter,
+    sources: Sequence[SampleSource],
+    assign: Callable[[SampleSource], Split | SplitRule],
 ) -> list[SampleSource]:
     held = {source.id: source for source in store.sources if is_settled(source)}
     for source, old in ((source, held[source.id]) for source in sources if source.id in held):
-        if old.split != assignment:
+        if old.split != assign(source):
             raise UserError(
                 f"{store.path} already holds {old.files[0]} with the split '{old.split}', and "
                 "samples never move. Choose another --out."
@@ -244,7 +248,11 @@ def _assign(
         case "unverified":
             return splits.by_order(store.length + np.arange(len(block)))
         case "date":
-            return splits.by_date(samples["time"])
+            return splits.by_date(samples.get("episode_time", samples["time"]))
+        case "orbit":
+            return splits.by_order(samples["orbit"])
+        case "given":
+            return samples["split"]
         case "period":
             if record.split_cuts is None:  # too few dates so far; later input decides
                 return np.full(len(block), splits.TRAIN)

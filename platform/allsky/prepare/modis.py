@@ -93,7 +93,8 @@ class Swath(OnePart):
         if unused := list(_why_unused(self.granule, self.region)):
             yield from unused
             return
-        for block in cut(reader := ModisReader(self.granule, self.allow_missing)):
+        reader = ModisReader(self.granule, self.allow_missing)
+        for block in cut(reader, tie_points=True):
             if len(block):
                 daylit = block.samples["solar_zenith"] < MAX_SOLAR_ZENITH_DEGREES
                 block = block.where(daylit, f"chips that did not pass {_DAYLIGHT_RULE}")
@@ -240,7 +241,9 @@ def plan_modis(
     if region != Region():
         options["--bbox"] = ",".join(f"{edge:g}" for edge in region)
     rule = split_rule([granule.time for granule in granules])
-    record = StoreRecord(kind="chips", channels=MODIS, split_rule=rule, options=options)
+    record = StoreRecord(
+        kind="chips", channels=MODIS, split_rule=rule, options=options, tie_points=swath
+    )
     if swath:
         return Plan([Swath(g, region, allow_missing) for g in granules], record, len(granules))
     by_day = defaultdict(list)

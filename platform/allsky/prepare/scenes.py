@@ -50,7 +50,7 @@ class SceneChips(OnePart):
         return self.scene.files
 
     def blocks(self) -> Iterator[Block]:
-        return cut(self.scene.open(self.choices, self.allow_missing))
+        return cut(self.scene.open(self.choices, self.allow_missing), tie_points=True)
 
 
 def plan_scenes(
@@ -75,6 +75,7 @@ def plan_scenes(
         channels=[band.name for band in bands],
         declared_bands=[band for band in bands if band != CHANNELS.get(band.name)],
         split_rule=split_rule([scene.time for scene in scenes]),
+        tie_points=True,
     )
     allowed = parse_names(allow_missing, record.channels)
     return Plan([SceneChips(scene, choices, allowed) for scene in scenes], record, len(scenes))

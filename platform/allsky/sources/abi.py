@@ -4,6 +4,8 @@ A file carries all of its own calibration, which is applied here as a table of i
 hold the result to satpy's, which takes several times as long.
 """
 
+from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 
 import netCDF4
@@ -19,9 +21,42 @@ from allsky.sources.scene import Convert, SceneReader, blaming
 from allsky.sources.synthetic import SYNTHETIC_ATTRIBUTE
 
 _PLANCK_CONSTANTS = ("planck_fk1", "planck_fk2", "planck_bc1", "planck_bc2")
+_DISK_CENTRE_PX = (FULL_DISK_PX - 1) / 2
 
 
-class _BandFile:
+def kelvin(radiance: np.ndarray, fk1: float, fk2: float, bc1: float, bc2: float) -> np.ndarray:
+    return (fk2 / np.log(fk1 / radiance + 1) - bc1) / bc2
+
+
+@dataclass(frozen=True)
+class FixedGrid:
+    """The 1 km full disk of one satellite position. The defaults are those of every GOES-R file."""
+
+    lon_0: float
+    h: float = 35786023.0
+    a: float = 6378137.0
+    b: float = 6356752.31414
+    sweep: str = "x"
+
+    @cached_property
+    def _projection(self) -> Proj:
+        return Proj(proj="geos", **asdict(self))
+
+    def lon_lat(self, rows: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        pixel_m = PIXEL_RAD * self.h
+        x, y = (columns - _DISK_CENTRE_PX) * pixel_m, (_DISK_CENTRE_PX - rows) * pixel_m
+        lon, lat = (np.where(np.isfinite(v), v, np.nan) for v in self._projection(x, y, True))
+        return lon, lat
+
+    def pixels(self, lon: np.ndarray, lat: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        pixel_m = PIXEL_RAD * self.h
+        x, y = (np.where(np.isfinite(v), v / pixel_m, np.nan) for v in self._projection(lon, lat))
+        return _DISK_CENTRE_PX - y, _DISK_CENTRE_PX + x
+
+
+class BandFile:
+    """One channel's file: its counts, and the table that turns them into percent or kelvin."""
+
     def __init__(self, path: Path, reflective: bool) -> None:
         self.path = path
         with blaming(path):
@@ -44,10 +79,9 @@ class _BandFile:
             distance_au = self.constant("earth_sun_distance_anomaly_in_AU")
             table = radiance * (100 * np.pi * distance_au**2 / self.constant("esun"))
         else:
-            fk1, fk2, bc1, bc2 = map(self.constant, _PLANCK_CONSTANTS)
             # Noise makes the coldest tops' radiance negative, which has no temperature.
             radiance = radiance.clip(min=radiance[radiance > 0][0])
-            table = (fk2 / np.log(fk1 / radiance + 1) - bc1) / bc2
+            table = kelvin(radiance, *map(self.constant, _PLANCK_CONSTANTS))
         table[-1] = np.nan
         return table.astype(np.float32)
 
@@ -73,7 +107,7 @@ class AbiReader(SceneReader):
     def __init__(self, scan: Scan) -> None:
         self.id, self.time, self.missing_channels = scan.id, scan.time, scan.missing_channels
         self.bands = bands_of(ABI)
-        self._files = {n: _BandFile(path, channel(n).reflective) for n, path in scan.files.items()}
+        self._files = {n: BandFile(path, channel(n).reflective) for n, path in scan.files.items()}
         self.synthetic = any(SYNTHETIC_ATTRIBUTE in f.file.ncattrs() for f in self._files.values())
         first, *others = self._files.values()
         self.first_row, self.first_column, self.height, self.width = first.box_px
@@ -86,16 +120,14 @@ class AbiReader(SceneReader):
         with blaming(first.path):
             projection = first.file["goes_imager_projection"]
             self.grid = round(float(projection.longitude_of_projection_origin) % 360 * 10)
-            self._pixel_m = PIXEL_RAD * float(projection.perspective_point_height)
-            self._projection = Proj(
-                proj="geos",
+            self.disk = FixedGrid(
                 lon_0=float(projection.longitude_of_projection_origin),
                 h=float(projection.perspective_point_height),
                 a=float(projection.semi_major_axis),
                 b=float(projection.semi_minor_axis),
                 sweep=projection.sweep_angle_axis,
             )
-            self._satellite = [
+            self.satellite = [
                 first.constant(f"nominal_satellite_{part}")
                 for part in ("subpoint_lon", "subpoint_lat", "height")
             ]
@@ -117,16 +149,19 @@ class AbiReader(SceneReader):
         return wide.repeat(step, axis=0)[top % step :][: bottom - top]
 
     def lon_lat(self, rows: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        centre = (FULL_DISK_PX - 1) / 2
-        x = (columns.astype(float) + self.first_column - centre) * self._pixel_m
-        y = (centre - self.first_row - rows.astype(float)) * self._pixel_m
-        lon, lat = (np.where(np.isfinite(v), v, np.nan) for v in self._projection(x, y, True))
-        return lon, lat
+        return self.disk.lon_lat(
+            rows.astype(float) + self.first_row, columns.astype(float) + self.first_column
+        )
+
+    def pixels(self, lon: np.ndarray, lat: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The inverse of `lon_lat`, even beyond the sector. NaN where the satellite cannot see."""
+        rows, columns = self.disk.pixels(lon, lat)
+        return rows - self.first_row, columns - self.first_column
 
     def zeniths(self, rows: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         lon, lat = self.lon_lat(rows, columns)
         ground, above = (np.array(observer_position(self.time, lon, lat, km)[0]) for km in (0, 1))
-        satellite = observer_position(self.time, *self._satellite)[0]
+        satellite = observer_position(self.time, *self.satellite)[0]
         view, up = np.array(satellite) - ground.T, (above - ground).T
         cosine = (view * up).sum(axis=-1) / np.linalg.norm(view, axis=-1)
         return sun_zenith_angle(self.time, lon, lat), np.degrees(np.arccos(cosine.clip(max=1))).T

@@ -17,7 +17,7 @@ FULL_DISK_PX = 10848
 
 FILE_NAME = re.compile(
     r"\w\w_ABI-L1b-Rad(?P<sector>[A-Z]\d?)-M\dC(?P<channel>\d\d)_(?P<satellite>G\d\d)"
-    r"_s(?P<start>\d{14})_e\d{14}_c(?P<created>\d{14})\.nc"
+    r"_s(?P<start>\d{14})_e(?P<end>\d{14})_c(?P<created>\d{14})\.nc"
 )
 
 
@@ -32,6 +32,11 @@ class Scan:
     @property
     def missing_channels(self) -> tuple[str, ...]:
         return tuple(name for name in ABI if name not in self.files)
+
+    @property
+    def end(self) -> datetime:
+        names = (FILE_NAME.fullmatch(file.name) for file in self.files.values())
+        return max((start_time(name["end"]) for name in names if name), default=self.time)
 
 
 def is_abi_file(path: Path) -> bool:
@@ -60,7 +65,7 @@ def start_time(stamp: str) -> datetime:
     try:
         return datetime.strptime(stamp[:-1], "%Y%j%H%M%S")
     except ValueError:
-        raise UserError(f"The start stamp _s{stamp} in a file's name is not a time.") from None
+        raise UserError(f"The stamp {stamp} in a file's name is not a time.") from None
 
 
 def require_channels(scans: Iterable[Scan], allow_missing: Iterable[str]) -> None:

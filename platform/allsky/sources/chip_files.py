@@ -72,7 +72,7 @@ def _tar_chips(file: Path) -> Iterator[np.ndarray]:
             if member.size > MAX_MEMBER_BYTES:
                 raise UserError(f"{where} is over {MAX_MEMBER_BYTES >> 20} MiB: not one chip.")
             archive.fileobj.seek(member.offset_data)
-            yield _channels_first(_parse_array(archive.fileobj.read(member.size)), where)
+            yield _channels_first(parse_array(archive.fileobj.read(member.size)), where)
             found = True
         # tarfile takes a cut between two members for the end, which is marked by zeros.
         archive.fileobj.seek(archive.offset)
@@ -82,7 +82,7 @@ def _tar_chips(file: Path) -> Iterator[np.ndarray]:
         raise UserError(f"{file} has no members named <key>.input.npy, so it holds no chips.")
 
 
-def _parse_array(content: bytes) -> np.ndarray:
+def parse_array(content: bytes) -> np.ndarray:
     # `np.load` would first allocate whatever size the header claims.
     stream = io.BytesIO(content)
     np.lib.format.read_magic(stream)

@@ -10,6 +10,8 @@ from allsky.store import packing
 from allsky.store.record import CURTAIN_PROFILES, Encoding, Labels, StoreRecord
 
 TIME_DTYPE = "datetime64[s]"
+TIE_PX = np.r_[0 : packing.CHIP_PX : 16, packing.CHIP_PX - 1]
+"""The rows and columns of a chip's tie points."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,20 @@ CHIP_COORDINATES = {
     "view_zenith": _real("degree", "view zenith angle at the centre"),
     **_PLACE,
 }
+_TIE_SIZES = {"tie_y": len(TIE_PX), "tie_x": len(TIE_PX)}
+_TIE_POINTS = {
+    "tie_lat": _real("degrees_north", "latitude of every 16th pixel and the last", **_TIE_SIZES),
+    "tie_lon": _real("degrees_east", "longitude of every 16th pixel and the last", **_TIE_SIZES),
+}
+_COLLOCATION = {
+    "track_y": _real("1", "row of the profile in the chip", profile=CURTAIN_PROFILES),
+    "track_x": _real("1", "column of the profile in the chip", profile=CURTAIN_PROFILES),
+    "track_lat": _real("degrees_north", "latitude of the profile", profile=CURTAIN_PROFILES),
+    "track_lon": _real("degrees_east", "longitude of the profile", profile=CURTAIN_PROFILES),
+    "view_azimuth": _real("degree", "direction from the centre to the imager, east of north"),
+    "time_gap": _real("min", "minutes from the imager's view of the centre to the radar's"),
+    "orbit": Variable(np.int32, -1, {"long_name": "CloudSat's orbit number"}),
+}
 EVENT_COORDINATES = {
     "time": _time("reference time of the event"),
     "start_time": _time("first frame"),
@@ -97,6 +113,7 @@ def _chip_layout(record: StoreRecord) -> Layout:
         "chip",
         {"chips": chips, **CHIP_COORDINATES}
         | ({"cluster": cluster} if record.sampler else {})
+        | (_TIE_POINTS if record.tie_points else {})
         | (_label_variables(record.labels) if record.labels else {}),
         {"channel": ("channel", channels), "unit": ("channel", units)},
     )
@@ -106,6 +123,8 @@ def _label_variables(labels: Labels) -> dict[str, Variable]:
     attributes: dict[str, Any] = {"long_name": labels.name}
     if labels.classes:
         attributes["comment"] = f"From 0, the place among: {', '.join(labels.classes)}."
+    if labels.heights_km:
+        attributes["heights_km"] = list(labels.heights_km)
     if labels.unit:
         attributes["units"] = labels.unit
     sizes = {
@@ -114,13 +133,7 @@ def _label_variables(labels: Labels) -> dict[str, Variable]:
         "curtain": {"profile": CURTAIN_PROFILES, "height": len(labels.heights_km)},
     }[labels.extent]
     values = Variable(np.float32, np.nan, attributes, sizes, tuple(sizes.values()) or None)
-    if labels.extent != "curtain":
-        return {"labels": values}
-    return {
-        "labels": values,
-        "track_y": _real("1", "row of the profile in the chip", profile=CURTAIN_PROFILES),
-        "track_x": _real("1", "column of the profile in the chip", profile=CURTAIN_PROFILES),
-    }
+    return {"labels": values} | (_COLLOCATION if labels.extent == "curtain" else {})
 
 
 def _event_layout(record: StoreRecord) -> Layout:

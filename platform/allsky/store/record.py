@@ -13,7 +13,7 @@ from allsky.errors import UserError
 
 Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = get_args(Split)
-SplitRule = Literal["date", "ground", "period", "unverified"]
+SplitRule = Literal["date", "ground", "period", "orbit", "given", "unverified"]
 
 ATTRIBUTE = "allsky"
 SOURCES_FILE = "sources.jsonl"
@@ -134,6 +134,8 @@ class StoreRecord(Settings):
     """How chips were cut and drawn, by flag. All later input must be given the same."""
     sampler: Sampler | None = None
     labels: Labels | None = None
+    tie_points: bool = False
+    """Whether chips carry the positions of some pixels, as they must if their grid is not known."""
     encodings: dict[str, Encoding] = {}
     frames: int = 0
     cadence_s: int = 0

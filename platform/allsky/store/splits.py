@@ -49,9 +49,9 @@ def ground_cells(lon: np.ndarray, lat: np.ndarray) -> dict[str, np.ndarray]:
     return {"grid": grid, "block_row": rows[:, 0], "block_column": columns[:, 0]}
 
 
-def by_order(rows: np.ndarray) -> np.ndarray:
-    """Place in the store, for samples of unknown time and place."""
-    return _SPLIT_OF_LOT[rows % 10]
+def by_order(numbers: np.ndarray) -> np.ndarray:
+    """Orbits by their numbers; or samples of unknown time and place by their rows."""
+    return _SPLIT_OF_LOT[numbers % 10]
 
 
 def by_period(times: np.ndarray, cuts: tuple[datetime, datetime]) -> np.ndarray:

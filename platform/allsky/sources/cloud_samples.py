@@ -1,0 +1,97 @@
+"""The SatVision authors' `.npz` samples: an ABI chip of radiance, and its CloudSat curtain."""
+
+import re
+import zipfile
+from pathlib import Path
+
+import numpy as np
+
+from allsky.channels import ABI
+from allsky.errors import UserError
+from allsky.sources.abi import kelvin
+from allsky.sources.chip_files import MAX_MEMBER_BYTES, parse_array
+from allsky.sources.inert_pickle import load_arrays
+from allsky.store.packing import CHIP_PX
+from allsky.store.record import CURTAIN_BINS, CURTAIN_PROFILES
+
+# The samples carry no calibration, so GOES-16's serves: solar irradiance, or fk1, fk2, bc1, bc2.
+GOES_16_CONSTANTS: dict[str, tuple[float, ...]] = {
+    "abi_c01": (2017.1648,),
+    "abi_c02": (1631.3351,),
+    "abi_c03": (957.0699,),
+    "abi_c04": (360.90176,),
+    "abi_c05": (242.54037,),
+    "abi_c06": (76.8999,),
+    "abi_c07": (202263.0, 3698.19, 0.43361, 0.99939),
+    "abi_c09": (35828.3, 2076.95, 0.34427, 0.99918),
+    "abi_c10": (30174.0, 1961.38, 0.05651, 0.99986),
+    "abi_c11": (19779.9, 1703.83, 0.18733, 0.99948),
+    "abi_c12": (13432.1, 1497.61, 0.09102, 0.99971),
+    "abi_c14": (8510.22, 1286.27, 0.22516, 0.9992),
+    "abi_c15": (6454.62, 1173.03, 0.21702, 0.99916),
+    "abi_c16": (5101.27, 1084.53, 0.06266, 0.99974),
+}
+_ALL_CHANNELS = 16
+_FAINTEST_RADIANCE = 1e-3
+_WINDOW_RADIANCE = (3, 200)  # C14 from about 160 to 345 K
+_ORBIT_IN_NAME = re.compile(r"\d{4}-\d{3}-(\d{5,6})_\d+")
+_MASKS = ("Cloud_mask_binary", "Cloud_mask")
+
+
+def is_sample_file(file: Path) -> bool:
+    return file.suffix.lower() == ".npz"
+
+
+def orbit_number(file: Path) -> int | None:
+    """From a name of the form YEAR-DAY-ORBIT_PROFILE."""
+    return int(found[1]) if (found := _ORBIT_IN_NAME.search(file.stem)) else None
+
+
+def read_sample(file: Path) -> tuple[np.ndarray, np.ndarray]:
+    """The chip (channel, y, x) in percent and kelvin, and the curtain (profile, height)."""
+    try:
+        with zipfile.ZipFile(file) as archive:
+            if max(member.file_size for member in archive.infolist()) > MAX_MEMBER_BYTES:
+                raise ValueError(f"it has a member of over {MAX_MEMBER_BYTES >> 20} MiB")
+            radiance = parse_array(archive.read("chip.npy"))
+            with archive.open("data.npy") as data:
+                np.lib.format.read_magic(data)
+                np.lib.format.read_array_header_1_0(data)
+                masks = load_arrays(data, _MASKS)
+    except Exception as error:  # a damaged pickle can raise anything
+        raise UserError(
+            f"{file} is damaged, or is not a sample with the arrays `chip` and `data`. Fetch it "
+            f"again, or leave it out. ({str(error)[:150]})"
+        ) from None
+    mask = next(iter(masks.values()), np.empty(0))
+    if mask.shape != (CURTAIN_PROFILES, CURTAIN_BINS):
+        raise UserError(
+            f"{file} has no Cloud_mask of {CURTAIN_PROFILES} profiles by {CURTAIN_BINS} heights "
+            f"(its shape is {mask.shape}). Leave it out."
+        )
+    return _calibrated(radiance, file), np.where(mask >= 0, mask > 0, np.nan)
+
+
+def _calibrated(radiance: np.ndarray, file: Path) -> np.ndarray:
+    if radiance.shape == (CHIP_PX, CHIP_PX, _ALL_CHANNELS):
+        radiance = radiance[..., [int(name[-2:]) - 1 for name in ABI]]
+    if radiance.shape != (CHIP_PX, CHIP_PX, len(ABI)) or radiance.dtype.kind not in "fiu":
+        raise UserError(
+            f"The chip in {file} has shape {radiance.shape} and type {radiance.dtype}. It must be "
+            "numbers, shaped (128, 128, 14) or (128, 128, 16)."
+        )
+    bands = dict(zip(ABI, np.moveaxis(radiance.astype(np.float32), -1, 0), strict=True))
+    window, (low, high) = bands["abi_c14"][np.isfinite(bands["abi_c14"])], _WINDOW_RADIANCE
+    if window.size and not low < (median := np.median(window)) < high:
+        raise UserError(
+            f"C14 in {file} is around {median:.3g}, which is not its radiance. Give samples as the "
+            "authors wrote them, before any calibration or scaling."
+        )
+    return np.stack(
+        [
+            values * (100 * np.pi / constants[0])
+            if len(constants := GOES_16_CONSTANTS[name]) == 1
+            else kelvin(values.clip(min=_FAINTEST_RADIANCE), *constants)
+            for name, values in bands.items()
+        ]
+    )
