@@ -1,58 +1,53 @@
-"""Drawing a study's charts."""
+"""A study's charts, as plots."""
 
-import math
 from pathlib import Path
 
 import pandas as pd
-from matplotlib.figure import Figure
 
-from allsky.files import staged
-from allsky.report.figures import heading
+from allsky.report.plots import Panel, Plot, Series, colour, dodged, draw_plot, spans_decades
+from allsky.report.words import metric_words
 from allsky.studies.design import Chart
-
-_MOST_COLUMNS = 4
-_LOGARITHMIC_FROM_RATIO = 4
 
 
 def draw_chart(chart: Chart, file: Path, title: str, *, synthetic: bool) -> None:
+    draw_plot(chart_plot(chart, title, synthetic=synthetic), file)
+
+
+def chart_plot(chart: Chart, title: str, *, synthetic: bool) -> Plot:
     """Each cell is a dot, and lines join their means."""
-    columns = min(len(chart.ys), _MOST_COLUMNS)
-    rows = math.ceil(len(chart.ys) / columns)
-    figure = Figure((max(6, 3 * columns), max(4, 2.4 * rows)), layout="constrained")
-    figure.suptitle(heading(title, synthetic), parse_math=False)
-    x = chart.table[chart.x]
+    bars = any(_bounds(y)[0] in chart.table for y in chart.ys)
+    caption = "Each dot is a run." + " Bars: 95% intervals." * bars
+    return Plot(title, [_panel(chart, y) for y in chart.ys], caption, synthetic)
+
+
+def _bounds(column: str) -> list[str]:
+    metric, slash, task = column.partition("/")
+    return [f"{metric}_{end}{slash}{task}" for end in ("low", "high")]
+
+
+def _panel(chart: Chart, y: str) -> Panel:
+    table, x = chart.table, chart.table[chart.x]
     numeric = pd.api.types.is_numeric_dtype(x)
-    table = chart.table if numeric else chart.table.assign(**{chart.x: x.map(_plain)})
-    for number, y in enumerate(chart.ys, start=1):
-        panel = figure.add_subplot(rows, columns, number)
-        groups = table.groupby(chart.series, sort=False) if chart.series else [("", table)]
-        for label, cells in groups:
-            means = cells.groupby(chart.x, sort=numeric)[y].mean()
-            (line,) = panel.plot(
-                means.index, means, "-" if numeric and chart.series else " ", label=_plain(label)
-            )
-            panel.plot(cells[chart.x], cells[y], "o", color=line.get_color(), markersize=4)
-            metric, slash, task = y.partition("/")
-            if (low := f"{metric}_low{slash}{task}") in cells:
-                panel.vlines(
-                    cells[chart.x],
-                    cells[low],
-                    cells[f"{metric}_high{slash}{task}"],
-                    line.get_color(),
-                )
-        if numeric and 0 < _LOGARITHMIC_FROM_RATIO * x.min() <= x.max():
-            panel.set_xscale("log", subs=(2, 5))
-            panel.xaxis.set_major_formatter("{x:g}")
-            panel.xaxis.set_minor_formatter("{x:g}" if x.max() < 100 * x.min() else "")
-        panel.set_xlabel(_plain(chart.x))
-        panel.set_ylabel(_plain(y).replace("/", "\n"))
-        panel.margins(x=0.05 if numeric else 0.25)
-        panel.grid(alpha=0.3)
-        if chart.series and number == 1:
-            panel.legend(title=chart.series, fontsize=8)
-    with staged(file) as draft:
-        figure.savefig(draft, dpi=110)
-
-
-def _plain(text: object) -> str:
-    return str(text).replace("$", r"\$")
+    categories = [] if numeric else list(dict.fromkeys(map(str, x)))
+    groups = list(table.groupby(chart.series, sort=False)) if chart.series else [("", table)]
+    series = []
+    for number, (value, cells) in enumerate(groups):
+        label = f"{chart.series} {value}" if isinstance(value, int | float) else str(value)
+        places = cells[chart.x].to_numpy()
+        if not numeric:
+            places = dodged([categories.index(str(name)) for name in places], number, len(groups))
+        low, high = _bounds(y)
+        interval = (cells[low], cells[high]) if low in cells else None
+        if numeric and chart.series:
+            means = cells.groupby(chart.x)[y].mean()
+            series.append(Series(label, means.index, means, colour(number)))
+        series.append(Series(label, places, cells[y], colour(number), "dots", interval))
+    metric, _, task = y.partition("/")
+    return Panel(
+        chart.x,
+        metric_words(metric),
+        series,
+        title=task,
+        log_x=numeric and spans_decades(x),
+        categories=categories,
+    )

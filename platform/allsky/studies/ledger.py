@@ -17,6 +17,7 @@ from allsky.config import flatten
 from allsky.files import write_text
 from allsky.studies.cells import Slot, digest
 from allsky.tracking.client import tracking_uri
+from allsky.tracking.curves import save_curves
 from allsky.tracking.runs import TrackedRun, create_run, run_exists
 
 _SYNC_EVERY_S = 2.0
@@ -45,12 +46,18 @@ def table(slots: Sequence[Slot], synthetic: bool) -> pd.DataFrame:
     return frame[[*labels, *(c for c in frame if c not in labels and c not in last), *last]]
 
 
-def write_csv(frame: pd.DataFrame, file: Path) -> None:
+def csv_text(frame: pd.DataFrame) -> str:
     """Text that a spreadsheet would take for a formula is quoted."""
-    safe = frame.map(
-        lambda v: f"'{v}" if isinstance(v, str) and v.startswith(_FORMULA_STARTS) else v
-    )
-    write_text(file, safe.dropna(axis=1, how="all").to_csv(index=False))
+
+    def safe(value: object) -> object:
+        formula = isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS)
+        return f"'{value}" if formula else value
+
+    return frame.map(safe).rename(columns=safe).to_csv(index=False)
+
+
+def write_csv(frame: pd.DataFrame, file: Path) -> None:
+    write_text(file, csv_text(frame.dropna(axis=1, how="all")))
 
 
 class Ledger:
@@ -92,13 +99,14 @@ class Ledger:
             state = outcome, journal.exists() and journal.stat().st_size
             if not any(state) or self._copied.get(slot.folder.path) == state:
                 continue
-            run, step = self.child(slot), 0
-            for step, metrics in slot.history():
+            run, step, history = self.child(slot), 0, list(slot.history())
+            for step, metrics in history:
                 run.log_metrics(step, metrics)
             run.log_results(
                 step, {f"result.{name}": value for name, value in results(slot).items()}
             )
             if outcome:
+                save_curves(run, history)
                 run.set_tags({"status": outcome.status, "reason": outcome.reason})
                 run.end(_STATUS[outcome.status])
             else:

@@ -1,0 +1,210 @@
+"""Score tables and plots. They follow from the scores' names, so a new task needs nothing here."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from allsky.metrics.intervals import Score
+from allsky.report.contests import Contest, Row
+from allsky.report.document import Block, Cell, Column, Notes, Part, Table
+from allsky.report.plots import GREYS, Mark, Panel, Plot, Series, dodged
+from allsky.report.runs import Run
+from allsky.report.words import ScoreName, metric_words, parse_names, sign
+from allsky.tracking.evaluations import MODEL, describe_trial
+
+MOST_DETAILED_RUNS = 20
+_MOST_DRAWN_RUNS = 5
+_PARTS_TO_DRAW = 3
+_SKILL = "csi"
+"""Of the scores at each threshold, the one that is tabled and drawn."""
+_SPREAD = "prompt_"
+_READING = "In brackets: 95% interval. Bold: the best in its column. Italics: baselines."
+
+
+def contest_part(contest: Contest, colours: Mapping[Run, str], *, folded: bool) -> Part:
+    tasks = [_Task(contest, task, colours) for task in contest.headlines]
+    notes = dict.fromkeys(note for entry in contest.entries for note in entry.evaluation.notes)
+    blocks: list[Block] = [Notes([describe_trial(contest.evaluation)])]
+    blocks += [Notes(list(notes), caution=True)] * bool(notes)
+    if len(tasks) > 1 or len(contest.entries) > MOST_DETAILED_RUNS:
+        blocks.append(_overview(contest))
+    if len(tasks) > 1:
+        blocks += [Part(t.name, t.blocks(), folded=t is not tasks[0]) for t in tasks]
+    else:
+        blocks += tasks[0].blocks()
+    what = tasks[0].name if len(tasks) == 1 else f"{len(tasks)} tasks"
+    return Part(f"{what}, {contest.evaluation.split} split ({contest.trial})", blocks, folded)
+
+
+def every_score(contests: Sequence[Contest]) -> Table:
+    """For export: a row for each, with all that tells whether two of them compare."""
+    titles = ["run", "trial", "data", "split", "samples", "protocol", "task", "method", "metric"]
+    rows = []
+    for contest in contests:
+        for entry in contest.entries:
+            how = entry.evaluation
+            about = [entry.run.name, contest.trial, how.data_fingerprint, how.split]
+            shared = [*map(Cell, about), Cell(how.samples), Cell(how.protocol)]
+            rows += [
+                [*shared, Cell(s.task), Cell(s.method), Cell(s.metric), _cell(s)]
+                for s in how.scores
+            ]
+    synthetic = any(contest.synthetic for contest in contests)
+    return Table("every score", [*map(Column, titles), Column("value")], rows, "", synthetic)
+
+
+def _cell(score: Score | None) -> Cell:
+    return Cell(score.value, score.low, score.high) if score else Cell()
+
+
+def _table(
+    title: str,
+    columns: Mapping[str, str],
+    rows: Sequence[tuple[Row, Sequence[Score | None]]],
+    synthetic: bool,
+) -> Table:
+    """`columns` gives each title's metric."""
+    body = [
+        [Cell(row.label, style="baseline" * (row.method != MODEL)), *map(_cell, scores)]
+        for row, scores in rows
+    ]
+    for place, metric in enumerate(columns.values()):
+        merits = [sign(metric) * s[place].value if s[place] else -np.inf for _, s in rows]  # type: ignore[union-attr]
+        for cells, own in zip(body, merits, strict=True):
+            if own == max(merits) and len(set(merits) - {-np.inf}) > 1:
+                cells[place + 1] = replace(cells[place + 1], style="best")
+    arrows = {1: " ↑", -1: " ↓", 0: ""}
+    heads = [Column(head + arrows[sign(metric)]) for head, metric in columns.items()]
+    return Table(title, [Column("Method"), *heads], body, _READING, synthetic)
+
+
+def _overview(contest: Contest) -> Table:
+    rows: dict[tuple[str, str], tuple[Row, list[Score | None]]] = {}
+    for rows_of in (contest.models, contest.baselines):
+        for place, (task, metric) in enumerate(contest.headlines.items()):
+            for row in rows_of(task):
+                blank: list[Score | None] = [None] * len(contest.headlines)
+                scores = rows.setdefault((row.method, row.label), (row, blank))[1]
+                scores[place] = row.scores.get(metric)
+    columns = {f"{task} {metric_words(m)}": m for task, m in contest.headlines.items()}
+    return _table("Every task", columns, list(rows.values()), contest.synthetic)
+
+
+@dataclass(frozen=True)
+class _Task:
+    contest: Contest
+    name: str
+    colours: Mapping[Run, str]
+
+    @cached_property
+    def _names(self) -> dict[str, ScoreName]:
+        rows = self._rows(MOST_DETAILED_RUNS)
+        return parse_names(list(dict.fromkeys(metric for row in rows for metric in row.scores)))
+
+    def _rows(self, most: int) -> list[Row]:
+        return self.contest.models(self.name)[:most] + self.contest.baselines(self.name)
+
+    def blocks(self) -> list[Block]:
+        drawn = {
+            "by threshold": self._by_threshold(),
+            "by lead": self._by_lead(),
+            "by band or part": self._by_part(),
+            "curves": self._curves(),
+        }
+        caption = "Bars: 95% intervals. Grey: baselines."
+        if len(self.contest.entries) > _MOST_DRAWN_RUNS:
+            caption += f" The best {_MOST_DRAWN_RUNS} runs are drawn."
+        plots = [
+            Plot(
+                f"{self.name}: {how}",
+                panels,
+                caption if any(s.interval for s in panels[0].series) else "",
+                self.contest.synthetic,
+            )
+            for how, found in drawn.items()
+            if (panels := list(found))
+        ]
+        return [self._summary(), *plots]
+
+    def _summary(self) -> Table:
+        metrics = [
+            metric
+            for metric, name in self._names.items()
+            if name.lead_minutes is None
+            and (name.family == _SKILL if name.level is not None else not name.part)
+        ]
+        rows = [
+            (row, [row.scores.get(metric) for metric in metrics])
+            for row in self._rows(MOST_DETAILED_RUNS)
+        ]
+        columns = {metric_words(metric): metric for metric in metrics}
+        return _table(self.name, columns, rows, self.contest.synthetic)
+
+    def _styles(self) -> Iterator[tuple[Row, str]]:
+        rows = self._rows(_MOST_DRAWN_RUNS)
+        yield from ((row, self.colours[row.entry.run]) for row in rows if row.method == MODEL)
+        for number, row in enumerate(row for row in rows if row.method != MODEL):
+            yield row, GREYS[number % len(GREYS)]
+
+    def _series(self, places: Mapping[str, float], *, joined: bool = True) -> list[Series]:
+        """Of each method, with each metric at its place along x."""
+        series, styles = [], list(self._styles())
+        for number, (row, colour) in enumerate(styles):
+            scores = [
+                row.scores[m] for m in sorted(places, key=places.__getitem__) if m in row.scores
+            ]
+            if not scores:
+                continue
+            x = np.array([places[score.metric] for score in scores])
+            y, low, high = np.array([(s.value, s.low, s.high) for s in scores], float).T
+            mark: Mark = "joined" if row.method == MODEL else "joined dashes"
+            if not joined:
+                x, mark = dodged(x, number, len(styles)), "dots"
+            series.append(Series(row.label, x, y, colour, mark, (low, high)))
+        return series
+
+    def _by_threshold(self) -> Iterator[Panel]:
+        panels: dict[tuple[str, float | None], dict[str, float]] = defaultdict(dict)
+        for metric, name in self._names.items():
+            if name.family == _SKILL and name.level is not None:
+                panels[name.part, name.lead_minutes][metric] = name.level
+        for (part, lead), levels in panels.items():
+            if len(levels) > 1:
+                title = [metric_words(part), "" if lead is None else f"{lead:g} minutes ahead"]
+                shown = ", ".join(filter(None, title)) or "overall"
+                yield Panel("threshold", metric_words(_SKILL), self._series(levels), shown)
+
+    def _by_lead(self) -> Iterator[Panel]:
+        headline = self._names[self.contest.headlines[self.name]].family
+        panels: dict[str, dict[str, float]] = defaultdict(dict)
+        for metric, name in self._names.items():
+            if name.lead_minutes is not None and name.family in (headline, _SKILL):
+                panels[metric.rpartition("_lead_")[0]][metric] = name.lead_minutes
+        for metric, leads in panels.items():
+            yield Panel("lead (minutes)", metric_words(metric), self._series(leads))
+
+    def _by_part(self) -> Iterator[Panel]:
+        panels: dict[str, dict[str, str]] = defaultdict(dict)
+        for metric, name in self._names.items():
+            plain = name.level is None and name.lead_minutes is None
+            if plain and name.part and not name.part.startswith(_SPREAD):
+                panels[name.family][metric] = name.part.replace("_", " ")
+        for family, parts in panels.items():
+            if len(parts) >= _PARTS_TO_DRAW:
+                series = self._series({m: n for n, m in enumerate(parts)}, joined=False)
+                yield Panel("", metric_words(family), series, categories=list(parts.values()))
+
+    def _curves(self) -> Iterator[Panel]:
+        panels: dict[str, Panel] = {}
+        for row, colour in self._styles():
+            for curve in row.entry.evaluation.curves:
+                if (curve.task, curve.method) == (self.name, row.method):
+                    blank = Panel(curve.x_label, curve.y_label, [], metric_words(curve.name))
+                    mark: Mark = "line" if row.method == MODEL else "dashes"
+                    panels.setdefault(curve.name, blank).series.append(
+                        Series(row.label, curve.x, curve.y, colour, mark)
+                    )
+        yield from panels.values()

@@ -1,0 +1,153 @@
+"""A study in the report: its own findings, its charts and its law."""
+
+import io
+from dataclasses import astuple, dataclass
+from functools import reduce
+from operator import or_
+
+import pandas as pd
+from pydantic import TypeAdapter
+
+from allsky.errors import UserError
+from allsky.report.charts import chart_plot
+from allsky.report.document import Block, Cell, Column, Notes, Part, Table
+from allsky.report.law_figure import law_plot
+from allsky.report.runs import literal
+from allsky.report.words import count, metric_words, rough
+from allsky.studies.catalogue import STUDIES
+from allsky.studies.cells import CELLS_FILE
+from allsky.studies.design import Design, Findings
+from allsky.studies.law import Law, Optimum, fit_law
+from allsky.studies.task_mix import rmse_columns
+from allsky.tracking.archive import Archive, RunRecord
+
+BUDGET_FACTORS = (4, 16, 64)
+"""Multiples of the largest run's compute. The first is the run to train next."""
+
+_STATES = {"RUNNING": "is still running", "FAILED": "failed", "KILLED": "was stopped"}
+
+
+@dataclass(frozen=True)
+class StudyResult:
+    name: str
+    record: RunRecord
+    cells: pd.DataFrame
+    """As of the last command that ran it to the end."""
+    findings: Findings
+    law: Law | None
+
+    @property
+    def synthetic(self) -> bool:
+        return self.record.tags.get("synthetic") == "true"
+
+    @property
+    def optima(self) -> list[Optimum]:
+        if not self.law:
+            return []
+        largest = pd.concat([self.law.rows, self.law.held_out_rows])["flops"].max()
+        return [self.law.optimum(factor * largest) for factor in BUDGET_FACTORS]
+
+
+def read_study(archive: Archive, name: str, record: RunRecord) -> StudyResult:
+    tables = [
+        pd.read_csv(
+            io.BytesIO(text), dtype={"run": str}, keep_default_na=False, na_values=[""]
+        ).assign(baseline=file != CELLS_FILE)
+        for file in (CELLS_FILE, "baselines.csv")
+        if (text := archive.file(record, file))
+    ]
+    if not tables:
+        return StudyResult(name, record, pd.DataFrame(), Findings(), None)
+    cells = pd.concat(tables, ignore_index=True)
+    findings, law = _design(record).findings(cells[cells["status"] == "finished"]), None
+    if findings.fit_law:
+        try:
+            law = fit_law(cells[~cells["baseline"]])
+        except UserError as error:
+            findings.sentences.append(f"No law was fitted. {error}")
+    return StudyResult(name, record, cells, findings, law)
+
+
+def _design(record: RunRecord) -> Design:
+    """No two designs have the same options, so these tell which it is."""
+    options = {
+        key.removeprefix("study."): literal(text)
+        for key, text in record.tags.items()
+        if key.startswith("study.")
+    }
+    designs = reduce(or_, {type(preset.design) for preset in STUDIES.values()})
+    return TypeAdapter(designs).validate_python(options)
+
+
+def study_part(study: StudyResult) -> Part:
+    blocks: list[Block] = []
+    if state := _STATES.get(study.record.status):
+        shown = (
+            "Its findings come when it ends." if study.cells.empty else "This is its last result."
+        )
+        blocks.append(Notes([f"This study {state}. {shown}"], caution=True))
+    if study.findings.sentences:
+        blocks.append(Notes(study.findings.sentences))
+    if law := study.law:
+        ours = study.cells[~study.cells["baseline"]]
+        blocks.append(law_plot(law, ours, f"{study.name}: scaling law", synthetic=study.synthetic))
+        summary = law.summary([optimum.flops for optimum in study.optima[:1]])
+        blocks += [Notes(summary["notes"], caution=True)] * bool(summary["notes"])
+        blocks += [_law_table(study, law), _budget_table(study)]
+    for chart in study.findings.charts:
+        blocks.append(chart_plot(chart, f"{study.name}: {chart.name}", synthetic=study.synthetic))
+        if columns := rmse_columns(chart.ys):
+            blocks.append(_task_table(study, chart.table, chart.x, columns))
+    return Part(study.name, blocks)
+
+
+def _law_table(study: StudyResult, law: Law) -> Table:
+    terms = {n: e for n in ("E", "A", "alpha", "B", "beta", "R") if (e := getattr(law, n))}
+    return Table(
+        f"{study.name}: fitted terms",
+        [Column(name, rough, sortable=False) for name in terms],
+        [[Cell(*astuple(estimate)) for estimate in terms.values()]],
+        "Of L = E + A / N^alpha + B / D^beta, for N parameters without the head and D samples. "
+        "In brackets: 95% interval.",
+        study.synthetic,
+    )
+
+
+def _budget_table(study: StudyResult) -> Table:
+    forms = {"FLOPs": rough, "Parameters": count, "Samples": count, "Loss": rough}
+    rows = [
+        [Cell(best.flops), *(Cell(*astuple(e)) for e in (best.parameters, best.samples, best.loss))]
+        for best in study.optima
+    ]
+    factors = ", ".join(map(str, BUDGET_FACTORS))
+    return Table(
+        f"{study.name}: the best use of more compute",
+        [Column(title, form, sortable=False) for title, form in forms.items()],
+        rows,
+        f"For {factors} times the compute of the largest run, if the law keeps its form that far.",
+        study.synthetic,
+    )
+
+
+def _task_table(study: StudyResult, cells: pd.DataFrame, axis: str, columns: list[str]) -> Table:
+    """A row for each task and a column for each cell. Tasks differ in unit, so it never sorts."""
+    seeded = "seed" in cells and cells["seed"].nunique() > 1
+    records = cells.to_dict("records")
+    heads = [
+        f"{cell[axis]}, seed {cell['seed']}" if seeded else str(cell[axis]) for cell in records
+    ]
+    rows = []
+    for column in columns:
+        metric, _, task = column.partition("/")
+        rows.append([Cell(f"{task} {metric_words(metric)}")])
+        for cell in records:
+            found = [cell.get(f"{metric}{end}/{task}") for end in ("", "_low", "_high")]
+            value, low, high = (None if pd.isna(number) else number for number in found)
+            rows[-1].append(Cell(value, low, high, "best" * (value == cells[column].min())))
+    return Table(
+        f"{study.name}: scores by {axis}",
+        [Column(title, sortable=False) for title in ("Task", *heads)],
+        rows,
+        f"On the {records[0]['split']} split. In brackets: 95% interval. Bold: a row's lowest.",
+        study.synthetic,
+    )

@@ -1,0 +1,78 @@
+"""Reading back what MLflow holds, as plain data."""
+
+import tempfile
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from allsky.tracking.client import connect
+
+_PAGE_RUNS = 1000
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    id: str
+    name: str
+    status: str
+    """MLflow's: RUNNING, FINISHED, FAILED or KILLED."""
+    started: datetime
+    parameters: dict[str, str]
+    tags: dict[str, str]
+    metrics: dict[str, float]
+    """The latest value of each."""
+
+    @property
+    def parent_id(self) -> str | None:
+        return self.tags.get("mlflow.parentRunId")
+
+
+class Archive:
+    """It changes nothing."""
+
+    def __init__(self) -> None:
+        self._client, self._experiment_id = connect()
+
+    def runs(self) -> list[RunRecord]:
+        """All that are not deleted, oldest first."""
+        found, token = [], None
+        while True:
+            page = self._client.search_runs(
+                [self._experiment_id], max_results=_PAGE_RUNS, page_token=token
+            )
+            found += [
+                RunRecord(
+                    run.info.run_id,
+                    run.info.run_name or run.info.run_id,
+                    run.info.status,
+                    datetime.fromtimestamp((run.info.start_time or 0) / 1000, UTC),
+                    run.data.params,
+                    run.data.tags,
+                    run.data.metrics,
+                )
+                for run in page
+            ]
+            if not (token := page.token):
+                return found[::-1]
+
+    def history(self, run: RunRecord, metric: str) -> dict[int, float]:
+        """By step. MLflow takes seconds for 100,000 of them."""
+        return {p.step: p.value for p in self._client.get_metric_history(run.id, metric)}
+
+    def file(self, run: RunRecord, path: str) -> bytes | None:
+        """An artifact, if it is there."""
+        from mlflow import MlflowException
+
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                return Path(self._client.download_artifacts(run.id, path, folder)).read_bytes()
+            except (MlflowException, FileNotFoundError):
+                return None
+
+    def files(self, run: RunRecord, folder: str) -> list[str]:
+        return sorted(entry.path for entry in self._client.list_artifacts(run.id, folder))
+
+    def model_uri(self, run: RunRecord) -> str | None:
+        """Of the version that the run registered."""
+        versions = self._client.search_model_versions(f"run_id = '{run.id}'")
+        return f"models:/{versions[0].name}/{versions[0].version}" if versions else None
