@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from allsky.api.chip_pictures import PLOTTED_CHIPS, chips_picture, cluster_sheets, scene_picture
+from allsky.api.label_views import describe_orbit, labelled_picture, summarise_store
 from allsky.api.models import model_folder
 from allsky.api.scenes import find_scenes, open_scene
 from allsky.channels import MODIS, bands_of
@@ -18,6 +19,7 @@ from allsky.pictures import Picture, Strip
 from allsky.schedule import fixed_rows
 from allsky.sources.abi_files import Scan, is_abi_file
 from allsky.sources.chip_files import is_chip_file, read_chips
+from allsky.sources.cloudsat import find_orbits, is_cloudsat_file
 from allsky.sources.modis_files import Granule
 from allsky.sources.scene import SceneReader, locate
 from allsky.store.layout import minutes_of
@@ -26,6 +28,8 @@ from allsky.store.record import StoreRecord, is_store, read_record, read_sources
 
 if TYPE_CHECKING:
     from allsky.store.arrays import StoreReader
+
+_RULES_IN_WORDS = {"unverified": "order (split unverified)", "given": "the labels' own column"}
 
 
 def inspect(path: str | os.PathLike[str], plot: str | os.PathLike[str] | None = None) -> dict:
@@ -48,6 +52,8 @@ def inspect(path: str | os.PathLike[str], plot: str | os.PathLike[str] | None = 
         picture = plot and _store_picture(target)
     elif target.is_file() and is_chip_file(target):
         description, picture = _describe_chip_file(target)
+    elif target.is_file() and is_cloudsat_file(target):
+        description, picture = describe_orbit(*find_orbits(target))
     elif target.is_file() and target.suffix.lower() == ".nc" and not is_abi_file(target):
         description, picture = _describe_frames(target)
     else:
@@ -76,11 +82,12 @@ def describe_store(store: Path) -> dict[str, Any]:
         "synthetic": record.synthetic,
         "samples": record.length,
         "splits": record.counts,
-        "split_by": [{"unverified": "order (split unverified)"}.get(r, r) for r in sorted(rules)],
+        "split_by": [_RULES_IN_WORDS.get(rule, rule) for rule in sorted(rules)],
         "split_cuts": record.split_cuts and [str(cut) for cut in record.split_cuts],
         "channels": {name: f"({e.unit}, {e.size_px} px)" for name, e in record.encodings.items()}
         or {band.name: band.unit for band in record.bands},
         "wavelengths_um": {band.name: band.wavelength_um for band in record.declared_bands},
+        **summarise_store(store, record),
         "options": record.options,
         "clusters": record.sampler and len(record.sampler.centres),
         "cadence_minutes": record.cadence_s / 60 or None,
@@ -164,6 +171,8 @@ def _store_picture(store: Path) -> Picture:
     record = read_record(store)
     if not record.length:
         raise UserError(f"{store} has no samples to draw yet.")
+    if record.labels:
+        return labelled_picture(store, record, record.labels)
     if record.kind == "events":
         return _event_picture(StoreReader(store), record)
     rows = np.sort(fixed_rows(0, min(PLOTTED_CHIPS, record.length), record.length).index)

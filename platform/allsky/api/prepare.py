@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import Any, Literal, TypedDict, Unpack
 
 from allsky.api.inspect import describe_store
 from allsky.api.maps import flat_map_on
@@ -29,6 +29,7 @@ Out = str | os.PathLike[str]
 
 # Ray takes some ten seconds to start, which this many sources, or bytes of scenes, win back.
 _RAY_FROM_SOURCES, _RAY_FROM_BYTES = 200, 1 << 30
+_LONGEST_GAP_MINUTES = 366 * 24 * 60
 
 
 class Options(TypedDict, total=False):
@@ -129,6 +130,85 @@ def prepare_chips(inputs: Paths, out: Out, **options: Unpack[Options]) -> dict[s
     return _prepare(plan_imports(find_chip_files(inputs)), out, **options)
 
 
+def prepare_clouds(
+    inputs: Paths,
+    out: Out,
+    *,
+    max_gap_minutes: float | None = None,
+    max_view_zenith: float | None = None,
+    night: bool = False,
+    stride: int | None = None,
+    allow_missing: Iterable[str] = (),
+    **options: Unpack[Options],
+) -> dict[str, Any]:
+    """Collocate ABI scans with CloudSat orbits, or import the SatVision authors' `.npz` samples."""
+    from allsky.prepare.cloud_imports import plan_cloud_imports
+    from allsky.prepare.clouds import Limits, plan_clouds, sort_inputs
+    from allsky.sources.abi_files import find_scans
+    from allsky.sources.cloudsat import find_orbits
+
+    given: dict[str, Any] = {
+        "max_gap_minutes": max_gap_minutes,
+        "max_view_zenith": max_view_zenith,
+        "night": night or None,
+        "stride": stride,
+    }
+    limits = Limits(**{name: value for name, value in given.items() if value is not None})
+    orbit_files, scan_files, samples = sort_inputs(inputs)
+    if samples:
+        if limits != Limits():
+            raise UserError(
+                "The samples are already collocated. Leave out the limits and --stride."
+            )
+        return _prepare(plan_cloud_imports(samples), out, **options)
+    plan = plan_clouds(find_orbits(orbit_files), find_scans(scan_files), limits, allow_missing)
+    held = {source.id: source.files for source in _existing(location(out))[1] if is_settled(source)}
+    if late := [s.id for s in plan.sources if len(s.files) > len(held.get(s.id, s.files))]:
+        log.warning("The store keeps %s as collocated before, with fewer scans.", listing(late))
+    return _prepare(plan, out, **options)
+
+
+def prepare_labels(
+    store: Out,
+    inputs: Paths,
+    out: Out,
+    *,
+    variable: str | None = None,
+    classes: str | Sequence[str] = (),
+    unit: str | None = None,
+    ignore: str | Sequence[str | float] = (),
+    name: str | None = None,
+    per: Literal["pixel", "chip"] = "pixel",
+    static: bool = False,
+    max_gap_minutes: float = 30,
+    **options: Unpack[Options],
+) -> dict[str, Any]:
+    """Copy the chips of `store` that rasters or points label, with those labels, to `out`."""
+    from allsky.prepare.label_files import Reading, find_labels
+    from allsky.prepare.labels import ALREADY_HELD, plan_labels, read_unlabelled
+    from allsky.prepare.painting import PointLabels
+
+    if per not in ("pixel", "chip") or not 0 <= max_gap_minutes <= _LONGEST_GAP_MINUTES:
+        raise UserError("--per takes pixel or chip, and --max-gap from 0 minutes to a year.")
+    read_unlabelled(chips := location(store))
+    found = find_labels(inputs, Reading(variable, _words(classes), unit, _words(ignore), static))
+    if found.has_splits and options.get("split"):
+        raise UserError("The points have a split column. Remove it, or leave out --split.")
+    if isinstance(found.labels, PointLabels):
+        options["workers"] = 0  # every task would need every point
+    plan = plan_labels(
+        chips, found, location(out), name=name, per=per, max_gap_minutes=max_gap_minutes
+    )
+    description = _prepare(plan, out, **options)
+    if ALREADY_HELD in description["skipped"]:
+        log.warning("Chips keep their first labels. To change them, choose another --out.")
+    return description
+
+
+def _words(given: str | Sequence[object]) -> list[str]:
+    return [given] if isinstance(given, str) else list(map(str, given))
+
+
 def prepare_sevir(
     inputs: Paths,
     out: Out,
@@ -204,6 +284,8 @@ def _prepare(
         log.warning(
             "Set aside, as they could not be read when their turn came: %s.", listing(unread)
         )
+    if description.get("labels") and (empty := [s for s in SPLITS if not description["splits"][s]]):
+        log.warning("No chip is in %s yet. Add input, or name its --split.", " or ".join(empty))
     return description | {"added": added}
 
 

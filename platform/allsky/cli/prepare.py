@@ -3,32 +3,18 @@
 import ctypes
 import platform
 from datetime import datetime
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
+from allsky.cli import prepare_labels
 from allsky.cli.options import Json
-from allsky.cli.output import print_fields, working
+from allsky.cli.prepare_options import AllowMissing, Inputs, Out, Split, Workers, run
 
 _M_ARENA_MAX = -8
 
 app = typer.Typer(no_args_is_help=True, help="Turn raw files into a store, or extend one.")
 
-Inputs = Annotated[list[str], typer.Argument(help="Files, or folders to search.")]
-Out = Annotated[str, typer.Option(help="The store to create or extend.")]
-Split = Annotated[
-    Literal["train", "val", "test"] | None, typer.Option(help="Put all the input in this split.")
-]
-Workers = Annotated[
-    int | None,
-    typer.Option(min=0, help="Read in this many Ray tasks; 0 uses none. Default: by input size."),
-]
-
-
-AllowMissing = Annotated[
-    list[str] | None,
-    typer.Option(metavar="CHANNEL", help="Store this channel as missing where the files lack it."),
-]
 Chips = Annotated[
     int | None,
     typer.Option(min=1, help="Draw about this many, evenly across quadrants and kinds of scene."),
@@ -41,6 +27,7 @@ Clusters = Annotated[
 
 @app.command()
 def abi(
+    context: typer.Context,
     inputs: Inputs,
     out: Out,
     allow_missing: AllowMissing = None,
@@ -56,18 +43,7 @@ def abi(
     """
     from allsky.api.prepare import prepare_abi
 
-    with working("scans") as progress:
-        result = prepare_abi(
-            inputs,
-            out,
-            allow_missing=allow_missing or (),
-            chips=chips,
-            clusters=clusters,
-            split=split,
-            workers=workers,
-            progress=progress,
-        )
-    print_fields(result, as_json)
+    run(prepare_abi, "scans", context)
 
 
 def _use_one_heap() -> None:
@@ -78,6 +54,7 @@ def _use_one_heap() -> None:
 
 @app.command()
 def modis(
+    context: typer.Context,
     inputs: Inputs,
     out: Out,
     bbox: Annotated[
@@ -102,25 +79,12 @@ def modis(
 
     from allsky.api.prepare import prepare_modis
 
-    with working("granules" if swath else "tiles") as progress:
-        result = prepare_modis(
-            inputs,
-            out,
-            allow_missing=allow_missing or (),
-            bbox=bbox,
-            swath=swath,
-            composites=composites,
-            chips=chips,
-            clusters=clusters,
-            split=split,
-            workers=workers,
-            progress=progress,
-        )
-    print_fields(result, as_json)
+    run(prepare_modis, "granules" if swath else "tiles", context)
 
 
 @app.command()
 def scenes(
+    context: typer.Context,
     inputs: Inputs,
     out: Out,
     reader: Annotated[
@@ -146,26 +110,17 @@ def scenes(
     """
     from allsky.api.prepare import prepare_scenes
 
-    with working("scenes") as progress:
-        result = prepare_scenes(
-            inputs,
-            out,
-            reader=reader,
-            channels=channels or (),
-            bands=bands,
-            allow_missing=allow_missing or (),
-            chips=chips,
-            clusters=clusters,
-            split=split,
-            workers=workers,
-            progress=progress,
-        )
-    print_fields(result, as_json)
+    run(prepare_scenes, "scenes", context)
 
 
 @app.command()
 def chips(
-    inputs: Inputs, out: Out, split: Split = None, workers: Workers = None, as_json: Json = False
+    context: typer.Context,
+    inputs: Inputs,
+    out: Out,
+    split: Split = None,
+    workers: Workers = None,
+    as_json: Json = False,
 ) -> None:
     """Import the SatVision authors' .npy arrays and WebDataset tars.
 
@@ -173,13 +128,12 @@ def chips(
     """
     from allsky.api.prepare import prepare_chips
 
-    with working("files") as progress:
-        result = prepare_chips(inputs, out, split=split, workers=workers, progress=progress)
-    print_fields(result, as_json)
+    run(prepare_chips, "files", context)
 
 
 @app.command()
 def sevir(
+    context: typer.Context,
     inputs: Annotated[
         list[str], typer.Argument(help="A folder or s3:// address with CATALOG.csv and .h5 files.")
     ],
@@ -201,27 +155,21 @@ def sevir(
     """
     from allsky.api.prepare import prepare_sevir
 
-    with working("events") as progress:
-        result = prepare_sevir(
-            inputs,
-            out,
-            channels=channels or (),
-            cuts=cuts,
-            split=split,
-            workers=workers,
-            progress=progress,
-        )
-    print_fields(result, as_json)
+    run(prepare_sevir, "events", context)
 
 
 @app.command()
 def frames(
+    context: typer.Context,
     inputs: Inputs,
     out: Out,
-    variable: Annotated[
-        list[str] | None, typer.Option(help="Read this one. Default: all that are images in time.")
+    variables: Annotated[
+        list[str] | None,
+        typer.Option("--variable", help="Read this one. Default: all that are images in time."),
     ] = None,
-    tile: Annotated[int, typer.Option(min=16, max=2048, help="Pixels along a tile.")] = 64,
+    tile_px: Annotated[
+        int, typer.Option("--tile", min=16, max=2048, help="Pixels along a tile.")
+    ] = 64,
     split: Split = None,
     workers: Workers = None,
     as_json: Json = False,
@@ -232,14 +180,8 @@ def frames(
     """
     from allsky.api.prepare import prepare_frames
 
-    with working("stretches") as progress:
-        result = prepare_frames(
-            inputs,
-            out,
-            variables=variable or (),
-            tile_px=tile,
-            split=split,
-            workers=workers,
-            progress=progress,
-        )
-    print_fields(result, as_json)
+    run(prepare_frames, "stretches", context)
+
+
+app.command()(prepare_labels.clouds)
+app.command()(prepare_labels.labels)

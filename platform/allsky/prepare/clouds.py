@@ -13,12 +13,14 @@ from pyproj import Geod
 
 from allsky.channels import ABI
 from allsky.errors import UserError
+from allsky.files import Paths, find_files
 from allsky.prepare.chips import usable
 from allsky.prepare.composite import MAX_SOLAR_ZENITH_DEGREES
 from allsky.prepare.fill import Block, OnePart, Plan
 from allsky.sources.abi import AbiReader
-from allsky.sources.abi_files import Scan, require_channels
-from allsky.sources.cloudsat import Orbit, Profiles, read_profiles
+from allsky.sources.abi_files import Scan, is_abi_file, require_channels
+from allsky.sources.cloud_samples import is_sample_file
+from allsky.sources.cloudsat import ORBIT_NAMES, Orbit, Profiles, is_cloudsat_file, read_profiles
 from allsky.sources.scene import locate
 from allsky.store import splits
 from allsky.store.layout import TIME_DTYPE
@@ -167,6 +169,20 @@ def _segments(profiles: Profiles, stride: int) -> np.ndarray:
     return np.where(northward, rays[:, ::-1], rays)
 
 
+def sort_inputs(paths: Paths) -> tuple[list[Path], list[Path], list[Path]]:
+    """The files of orbits, of scans and of ready samples: either the first two, or the last."""
+    tests = (is_cloudsat_file, is_abi_file, is_sample_file)
+    kinds = "CloudSat orbits, ABI L1b files (both under their archives' names) or .npz samples"
+    files = find_files(paths, lambda file: any(test(file) for test in tests), kinds)
+    orbits, scans, samples = (list(filter(test, files)) for test in tests)
+    if samples and (orbits or scans):
+        raise UserError("These are both .npz samples and raw files. Give each kind its own store.")
+    if not samples and not (orbits and scans):
+        lacking = "ABI L1b files" if orbits else ORBIT_NAMES
+        raise UserError(f"Found no {lacking}. Give both the scans and the orbits.")
+    return orbits, scans, samples
+
+
 def plan_clouds(
     orbits: Sequence[Orbit],
     scans: Sequence[Scan],
@@ -194,4 +210,5 @@ def plan_clouds(
         options=limits.options,
         split_rule="date" if splits.has_enough_days(np.array(met, TIME_DTYPE)) else "orbit",
     )
-    return Plan(overpasses, record, scene_count=len(met))
+    if_empty = "The orbits and the scans never meet within the limits"
+    return Plan(overpasses, record, scene_count=len(met), if_empty=if_empty)

@@ -89,6 +89,8 @@ class Plan:
     """For sources that are too costly to read again after a crash."""
     assign: Callable[[Any], Split | SplitRule] | None = None
     """A source's split or rule, where that is not the store's."""
+    if_empty: str = "The input holds no usable sample"
+    """What to say, before the reasons, if every sample is left out."""
 
 
 def fill_store(
@@ -126,7 +128,7 @@ def fill_store(
                 store.commit(complete=False)
         if not store.length:
             reasons = listing(f"{why}: {n}" for why, n in store.tally("skipped").items())
-            raise UserError(f"The input holds no usable sample ({reasons or 'it is too small'}).")
+            raise UserError(f"{plan.if_empty} ({reasons or 'it is too small'}).")
         return store.length - length_before
 
 

@@ -10,27 +10,11 @@ from allsky.channels import ABI
 from allsky.errors import UserError
 from allsky.sources.abi import kelvin
 from allsky.sources.chip_files import MAX_MEMBER_BYTES, parse_array
+from allsky.sources.goes16 import PLANCK, SOLAR_IRRADIANCE
 from allsky.sources.inert_pickle import load_arrays
 from allsky.store.packing import CHIP_PX
 from allsky.store.record import CURTAIN_BINS, CURTAIN_PROFILES
 
-# The samples carry no calibration, so GOES-16's serves: solar irradiance, or fk1, fk2, bc1, bc2.
-GOES_16_CONSTANTS: dict[str, tuple[float, ...]] = {
-    "abi_c01": (2017.1648,),
-    "abi_c02": (1631.3351,),
-    "abi_c03": (957.0699,),
-    "abi_c04": (360.90176,),
-    "abi_c05": (242.54037,),
-    "abi_c06": (76.8999,),
-    "abi_c07": (202263.0, 3698.19, 0.43361, 0.99939),
-    "abi_c09": (35828.3, 2076.95, 0.34427, 0.99918),
-    "abi_c10": (30174.0, 1961.38, 0.05651, 0.99986),
-    "abi_c11": (19779.9, 1703.83, 0.18733, 0.99948),
-    "abi_c12": (13432.1, 1497.61, 0.09102, 0.99971),
-    "abi_c14": (8510.22, 1286.27, 0.22516, 0.9992),
-    "abi_c15": (6454.62, 1173.03, 0.21702, 0.99916),
-    "abi_c16": (5101.27, 1084.53, 0.06266, 0.99974),
-}
 _ALL_CHANNELS = 16
 _FAINTEST_RADIANCE = 1e-3
 _WINDOW_RADIANCE = (3, 200)  # C14 from about 160 to 345 K
@@ -43,7 +27,7 @@ def is_sample_file(file: Path) -> bool:
 
 
 def orbit_number(file: Path) -> int | None:
-    """From a name of the form YEAR-DAY-ORBIT_PROFILE."""
+    """From a name that starts YEAR-DAY-ORBIT_."""
     return int(found[1]) if (found := _ORBIT_IN_NAME.search(file.stem)) else None
 
 
@@ -87,11 +71,12 @@ def _calibrated(radiance: np.ndarray, file: Path) -> np.ndarray:
             f"C14 in {file} is around {median:.3g}, which is not its radiance. Give samples as the "
             "authors wrote them, before any calibration or scaling."
         )
+    # The samples carry no calibration or date, so GOES-16's serves, with the sun at 1 AU.
     return np.stack(
         [
-            values * (100 * np.pi / constants[0])
-            if len(constants := GOES_16_CONSTANTS[name]) == 1
-            else kelvin(values.clip(min=_FAINTEST_RADIANCE), *constants)
+            kelvin(values.clip(min=_FAINTEST_RADIANCE), *PLANCK[name])
+            if name in PLANCK
+            else values * (100 * np.pi / SOLAR_IRRADIANCE[name])
             for name, values in bands.items()
         ]
     )

@@ -55,7 +55,7 @@ class Profiles:
     lon: np.ndarray
     lat: np.ndarray
     cloud: np.ndarray
-    """(ray, height): 1 or 0, and NaN below the terrain and for a ray that is not of good quality."""
+    """(ray, height): 1 or 0, and NaN below the terrain and for a ray of bad quality."""
     synthetic: bool
 
 

@@ -19,7 +19,7 @@ from allsky.store.layout import TIME_DTYPE
 
 MAX_FRAME_PIXELS = 1 << 28
 
-_SUFFIXES = (".nc", ".nc4", ".netcdf", ".cdf")
+NETCDF_SUFFIXES = (".nc", ".nc4", ".netcdf", ".cdf")
 _AXIS_NAMES = {
     "y": {"y", "lat", "latitude", "rlat", "northing", "projection_y_coordinate", "grid_latitude"},
     "x": {"x", "lon", "longitude", "rlon", "easting", "projection_x_coordinate", "grid_longitude"},
@@ -59,7 +59,7 @@ class Field:
 
 
 @contextmanager
-def _opened(file: Path) -> Iterator[xr.Dataset]:
+def opened(file: Path) -> Iterator[xr.Dataset]:
     try:
         with (
             warnings.catch_warnings(action="ignore"),
@@ -71,14 +71,14 @@ def _opened(file: Path) -> Iterator[xr.Dataset]:
 
 
 def find_netcdf_files(paths: Paths) -> list[Path]:
-    return find_files(paths, lambda file: file.suffix.lower() in _SUFFIXES, "NetCDF files")
+    return find_files(paths, lambda file: file.suffix.lower() in NETCDF_SUFFIXES, "NetCDF files")
 
 
 def find_fields(paths: Paths, variables: Sequence[str] = ()) -> list[Field]:
     """The named variables of each file, or else all that are images in time."""
     fields, offered = [], set()
     for file in find_netcdf_files(paths):
-        with _opened(file) as dataset:
+        with opened(file) as dataset:
             names = _image_names(dataset, file)
             offered.update(names)
             for name in (name for name in names if name in variables or not variables):
@@ -88,7 +88,8 @@ def find_fields(paths: Paths, variables: Sequence[str] = ()) -> list[Field]:
     return fields
 
 
-def _time_name(dataset: xr.Dataset, file: Path) -> str:
+def find_time(dataset: xr.Dataset) -> str | None:
+    """The name of the variable that dates the images."""
     bounds = {(v.encoding | v.attrs).get("bounds") for v in dataset.variables.values()}
     times = [
         str(name)
@@ -98,11 +99,6 @@ def _time_name(dataset: xr.Dataset, file: Path) -> str:
         and name not in bounds
         and not _along_an_image(dataset, variable)
     ]
-    if not times:
-        raise UserError(
-            f"{file} has no time. It needs a variable with CF units such as 'seconds since "
-            "1970-01-01', in the standard calendar."
-        )
     return max(
         times,
         key=lambda n: (
@@ -110,7 +106,17 @@ def _time_name(dataset: xr.Dataset, file: Path) -> str:
             dataset[n].attrs.get("standard_name") == "time",
             n.lower() in ("time", "valid_time"),
         ),
+        default=None,
     )
+
+
+def _time_name(dataset: xr.Dataset, file: Path) -> str:
+    if (name := find_time(dataset)) is None:
+        raise UserError(
+            f"{file} has no time. It needs a variable with CF units such as 'seconds since "
+            "1970-01-01', in the standard calendar."
+        )
+    return name
 
 
 def _along_an_image(dataset: xr.Dataset, times: xr.Variable) -> bool:
@@ -129,7 +135,7 @@ def _image_names(dataset: xr.Dataset, file: Path) -> list[str]:
         if variable.dtype.kind in "fiu"
         and set(time.dims) <= set(variable.dims)
         and variable.squeeze().ndim == time.ndim + 2
-        and not _is_axis(dataset, name, "y", "x")
+        and not is_axis(dataset, name, "y", "x")
     ]
     if not names:
         shapes = listing(f"{name} {dict(v.sizes)}" for name, v in dataset.data_vars.items())
@@ -140,7 +146,7 @@ def _image_names(dataset: xr.Dataset, file: Path) -> list[str]:
     return names
 
 
-def _is_axis(dataset: xr.Dataset, name: object, *axes: str) -> bool:
+def is_axis(dataset: xr.Dataset, name: object, *axes: str) -> bool:
     attributes = dataset[name].attrs
     words = {
         str(w).lower() for w in (name, attributes.get("axis"), attributes.get("standard_name"))
@@ -148,13 +154,13 @@ def _is_axis(dataset: xr.Dataset, name: object, *axes: str) -> bool:
     return any(words & _AXIS_NAMES[axis] for axis in axes)
 
 
-def _oriented(dataset: xr.Dataset, name: str, file: Path) -> xr.DataArray:
+def oriented(dataset: xr.Dataset, name: str, file: Path) -> xr.DataArray:
     """Still lazy, as (time, y, x) or, in a file of one frame, (y, x)."""
     time, field = dataset[_time_name(dataset, file)].squeeze(), dataset[name].squeeze()
     y, x = (dimension for dimension in field.dims if dimension not in time.dims)
-    if _is_axis(dataset, y, "x") or _is_axis(dataset, x, "y"):
+    if is_axis(dataset, y, "x") or is_axis(dataset, x, "y"):
         y, x = x, y
-    lat, _ = _lat_lon(dataset, y, x)
+    lat, _ = find_lat_lon(dataset, y, x)
     northing = (
         field[y]
         if y in field.coords
@@ -169,7 +175,7 @@ def _oriented(dataset: xr.Dataset, name: str, file: Path) -> xr.DataArray:
     return field.transpose(*time.dims, y, x)
 
 
-def _lat_lon(dataset: xr.Dataset, y: object, x: object) -> list[xr.DataArray | None]:
+def find_lat_lon(dataset: xr.Dataset, y: object, x: object) -> list[xr.DataArray | None]:
     def find(*names: str) -> xr.DataArray | None:
         for name, variable in dataset.variables.items():
             words = {str(name).lower(), variable.attrs.get("standard_name")}
@@ -181,7 +187,7 @@ def _lat_lon(dataset: xr.Dataset, y: object, x: object) -> list[xr.DataArray | N
 
 
 def _field(dataset: xr.Dataset, name: str, file: Path) -> Field:
-    field = _oriented(dataset, name, file)
+    field = oriented(dataset, name, file)
     (height, width), firsts, steps = field.shape[-2:], [], []
     if height * width > MAX_FRAME_PIXELS:
         raise UserError(f"{name} in {file} has over {MAX_FRAME_PIXELS:,} pixels a frame. Crop it.")
@@ -215,15 +221,15 @@ def _packing(encoding: dict) -> tuple[str, float, float, int] | None:
 
 def read_rows(field: Field, frames: Sequence[int], top: int, bottom: int) -> np.ndarray:
     """Float32 (frame, y, x) in physical units, with NaN for gaps."""
-    with _opened(field.file) as dataset:
-        oriented = _oriented(dataset, field.name, field.file)[..., top:bottom, :]
-        parts = [oriented[frame] for frame in frames] if oriented.ndim == 3 else [oriented]
+    with opened(field.file) as dataset:
+        lazy = oriented(dataset, field.name, field.file)[..., top:bottom, :]
+        parts = [lazy[frame] for frame in frames] if lazy.ndim == 3 else [lazy]
         values = np.stack([part.values for part in parts])
-        low, high = _valid_range(dataset[field.name])
+        low, high = valid_range(dataset[field.name])
     return np.where((values >= low) & (values <= high), values, np.nan).astype(np.float32)
 
 
-def _valid_range(variable: xr.DataArray) -> tuple[float, float]:
+def valid_range(variable: xr.DataArray) -> tuple[float, float]:
     """In physical units. xarray applies neither CF's `valid_*`, nor NetCDF's default fill."""
     attributes, encoding = variable.attrs, variable.encoding
     stored = np.dtype(encoding["dtype"])
@@ -247,12 +253,12 @@ def _valid_range(variable: xr.DataArray) -> tuple[float, float]:
 
 def locate(field: Field, rows: np.ndarray, columns: np.ndarray) -> dict[str, np.ndarray]:
     """`lat` and `lon` of some pixels, if the file gives them."""
-    with _opened(field.file) as dataset:
-        y, x = _oriented(dataset, field.name, field.file).dims[-2:]
-        lat, lon = _lat_lon(dataset, y, x)
+    with opened(field.file) as dataset:
+        y, x = oriented(dataset, field.name, field.file).dims[-2:]
+        lat, lon = find_lat_lon(dataset, y, x)
         if lat is None or lon is None:
             return {}
         located = dataset.assign_coords(_lat=lat.variable, _lon=lon.variable)
         pixels = {y: xr.DataArray(rows), x: xr.DataArray(columns)}
-        picked = _oriented(located, field.name, field.file).isel(pixels)
+        picked = oriented(located, field.name, field.file).isel(pixels)
         return {"lat": picked["_lat"].values, "lon": (picked["_lon"].values + 180) % 360 - 180}

@@ -2,12 +2,12 @@
 
 import io
 import re
-import warnings
 
 import numpy as np
 import pandas as pd
 
 from allsky.errors import UserError, listing
+from allsky.sources.tables import parse_times
 
 MAX_CATALOGUE_BYTES = 256 << 20
 """The whole archive's takes 33 MB."""
@@ -17,7 +17,6 @@ _TEXT = ("id", "file_name", "img_type", "time_utc", "minute_offsets")
 _CORNERS = ("llcrnrlat", "llcrnrlon", "urcrnrlat", "urcrnrlon")
 _REQUIRED = (*_TEXT, "file_index")
 _HEADER = re.compile(r"^.*file[_ ]name\"? *([,;\t|]).*$", re.IGNORECASE | re.MULTILINE)
-_SLASHED_DATE = re.compile(r"\d{1,2}[/.-]\d{1,2}[/.-]\d{2,4}\b")
 
 
 def parse_catalogue(content: bytes, origin: str) -> pd.DataFrame:
@@ -75,28 +74,10 @@ def parse_catalogue(content: bytes, origin: str) -> pd.DataFrame:
 
 def _parse_times(table: pd.DataFrame, origin: str) -> pd.Series:
     written = table["time_utc"].fillna("")
-    readings = []
-    for day_first in (False, True) if written.str.match(_SLASHED_DATE).any() else (False,):
-        with warnings.catch_warnings(action="ignore"):
-            times = pd.to_datetime(
-                written, format="mixed", dayfirst=day_first, errors="coerce", utc=True
-            )
-        readings.append(times.dt.tz_localize(None))
-    if (unread := readings[0].isna() | ~written.str.contains(r"\d:\d\d")).any():
+    times = parse_times(written, origin)
+    if (unread := times.isna() | ~written.str.contains(r"\d:\d\d")).any():
         raise UserError(
             f"In {origin}, row {unread.idxmax() + 1} has time_utc '{written[unread].iloc[0]}', "
             "which is not a date with a time. Write it like 2019-05-12 18:30:00."
         )
-    if len(readings) == 1 or readings[0].equals(readings[1]):
-        return readings[0]
-
-    # A number above 12 can only be a day, and shows which comes first.
-    fields = written.str.extract(r"^(\d{1,2})\D(\d{1,2})\D").astype(float)
-    day_first, month_first = (fields > 12).any()
-    if day_first == month_first:
-        example = written[readings[0] != readings[1]].iloc[0]
-        raise UserError(
-            f"In {origin}, time_utc '{example}' could have its day or its month first. "
-            "Write the dates like 2019-05-12 18:30:00."
-        )
-    return readings[int(day_first)]
+    return times
