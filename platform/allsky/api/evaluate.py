@@ -8,7 +8,7 @@ from allsky.api.maps import flat_map_on
 from allsky.api.models import model_folder
 from allsky.api.progress import Progress, silently
 from allsky.errors import UserError, unknown
-from allsky.files import location
+from allsky.files import location, picture_path
 from allsky.models.card import read_card
 from allsky.store.arrays import StoreReader
 from allsky.store.record import SPLITS, Split, read_finished_record, require_kind
@@ -34,16 +34,21 @@ def evaluate(
 ) -> "Evaluation":
     """Scores beside baselines, with 95% intervals. In this process, it uses a GPU if there is one.
 
-    The options from `tasks` to `workers` are for models of frames.
+    `beside` and `plot` are for models of labels: other models to score on the same chips, and an
+    image file. The options from `tasks` to `workers` are for models of frames.
     """
     if split not in SPLITS:
         raise unknown("split", split, SPLITS)
-    path = location(store)
+    path, picture_file = location(store), None if plot is None else picture_path(plot)
     record, folder = read_finished_record(path), model_folder(model)
     card = read_card(folder)
     require_kind(record, "events" if card.frames else "chips", path)
     if not record.counts[split]:
         raise UserError(f"The '{split}' split of {path} is empty ({record.counts}). Try --split.")
+    if not card.frames and (tasks or workers or (prompt, protocol) != ("bank", "pooled")):
+        raise UserError("--task, --prompt, --protocol and --workers are for WeatherGFM models.")
+    if not card.labels and (beside or plot):
+        raise UserError("--beside and --plot are for models of labels or cloud curtains.")
 
     if card.frames:
         from allsky.inference.task_scorer import TaskScorer
@@ -53,10 +58,24 @@ def evaluate(
             folder, card, StoreReader(path), record, split, protocol, prompt, batch_size
         )
         with flat_map_on(workers) as flat_map:
-            return evaluate_tasks(scorer, tasks, max_samples, flat_map, progress)
+            evaluation = evaluate_tasks(scorer, tasks, max_samples, flat_map, progress)
+    elif card.labels:
+        from allsky.inference.labels import evaluate_labels
 
-    if tasks or workers or (prompt, protocol) != ("bank", "pooled"):
-        raise UserError("--task, --prompt, --protocol and --workers are for WeatherGFM models.")
-    from allsky.inference.reconstruction import evaluate_reconstruction
+        folders = [folder, *map(model_folder, beside)]
+        evaluation = evaluate_labels(folders, path, split, max_samples, progress)
+    else:
+        from allsky.inference.reconstruction import evaluate_reconstruction
 
-    return evaluate_reconstruction(folder, path, split, max_samples, progress)
+        evaluation = evaluate_reconstruction(folder, path, split, max_samples, progress)
+
+    if picture_file and evaluation.picture:
+        from allsky.report.figures import draw
+
+        title, curves = f"{card.name} on {split} chips", evaluation.curves
+        draw(evaluation.picture, picture_file, title, synthetic=evaluation.synthetic, curves=curves)
+    if str(model).startswith("models:"):
+        from allsky.tracking.evaluations import record_evaluation
+
+        record_evaluation(str(model), evaluation)
+    return evaluation

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from allsky.api.progress import log
 from allsky.errors import UserError
-from allsky.files import absolute, require_absent, staged
+from allsky.files import absolute, local_copy, location, require_absent, staged
 from allsky.models.card import ModelCard, read_card
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ def model_folder(model: str | os.PathLike[str]) -> Path:
 
         folder = fetch(str(model))
     else:
-        folder = absolute(model)
+        folder = local_copy(location(model))
     read_card(folder)
     return folder
 
@@ -38,7 +38,7 @@ def load(model: str | os.PathLike[str]) -> "Model":
 
 def import_weights(source: str | os.PathLike[str], out: str | os.PathLike[str]) -> ModelCard:
     """Make a model folder from a NASA checkpoint: a file, its folder, or a Hugging Face name."""
-    folder = absolute(out)
+    folder = location(out)
     require_absent(folder)
     from allsky.models.folder import save_model
     from allsky.models.nasa import CHECKPOINT_FILE, read_checkpoint

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from allsky.models.card import ModelCard
+
 INTERPOLATION_SIGMA_PX = 2.5
 
 
@@ -20,3 +22,21 @@ def interpolate(images: Tensor, hidden: Tensor, sigma_px: float = INTERPOLATION_
 
     filled = blur(torch.where(visible, images, 0.0)) / blur(visible.float())
     return torch.where(visible, images, filled.nan_to_num(0.5))
+
+
+def climatology(card: ModelCard, shape: torch.Size) -> Tensor:
+    """The training labels' class shares or mean, by height in a curtain, in this shape."""
+    assert card.label_fit
+    by_class = torch.tensor(card.label_fit.climatology).T
+    return (by_class[:, None] if len(shape) > 2 else by_class[:, 0]).expand(shape)
+
+
+def per_pixel_regression(card: ModelCard, chips: Tensor) -> Tensor:
+    """Linear, or logistic for classes. For a chip's label, it takes each band's mean."""
+    assert card.labels and card.label_fit
+    offset, scale = (chips.new_tensor(values) for _, values in card.scaling)
+    bands = ((chips.movedim(1, -1) - offset) / scale).nan_to_num()
+    bands = bands.mean((1, 2)) if card.labels.extent == "chip" else bands
+    rows = chips.new_tensor(card.label_fit.linear)
+    told = (bands @ rows[:, :-1].T + rows[:, -1]).movedim(-1, 1)
+    return told.softmax(dim=1) if card.labels.classes else told

@@ -1,6 +1,6 @@
 """Scoring masked reconstruction: L1 and SSIM per band, beside interpolation."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from allsky.channels import DAY_ZENITH_DEGREES, Channel, locate
+from allsky.channels import Channel, locate
 from allsky.errors import UserError
 from allsky.inference.baselines import interpolate
-from allsky.inference.evaluation import Evaluation, require_samples, usual_notes
+from allsky.inference.evaluation import Evaluation
+from allsky.inference.scored_chips import LIGHTS, ScoredChips, lights
 from allsky.metrics.intervals import GroupSums
 from allsky.metrics.ssim import MARGIN_PX, ssim_map
 from allsky.models.card import Scaling
@@ -20,11 +21,7 @@ from allsky.models.folder import load_model
 from allsky.models.kernels import fast_linear_layers
 from allsky.objectives.augment import decode
 from allsky.objectives.masked_image import draw_masks
-from allsky.schedule import Batch, mix, select
-from allsky.store import splits
-from allsky.store.arrays import StoreReader
-from allsky.store.feeds import StoredChips, scoring_order
-from allsky.store.layout import CHIP_COORDINATES
+from allsky.schedule import Batch
 from allsky.store.record import Split, read_finished_record
 from allsky.train.world import local_device
 
@@ -34,9 +31,6 @@ PROTOCOL = (
     f"fixed masks over {MASK_RATIO:.0%} of 8 × 8 cells; no crop; the paper's scaled units; "
     "pooled over valid pixels; 7 × 7 SSIM with range 1"
 )
-
-_LIGHTS = ("_day", "_night", "")  # the last is for chips whose light is unknown
-_FORWARD_CHIPS = 8
 
 
 def evaluate_reconstruction(
@@ -51,48 +45,18 @@ def evaluate_reconstruction(
     assert isinstance(model, ChipModel)
     card, record = model.card, read_finished_record(store)
     places = locate(card.bands, record.bands, f"The store {store}")
-    feed = StoredChips(StoreReader(store), record.counts, places)
-    total = min(record.counts[split], max_samples or record.counts[split])
-
+    scored = ScoredChips([card], store, record, split, max_samples, on_progress)
     sums = {"model": GroupSums(), "interpolation": GroupSums()}
-    scored = left_out = 0
-    undated = False
-    for rows in scoring_order(record.counts[split], total):
-        batch = feed.read(split, rows, tuple(CHIP_COORDINATES))
-        seen = splits.overlaps(batch, card.footprints if split == "test" else ())
-        undated |= bool(np.isnat(batch["time"]).any())
-        for part in _parts(batch, np.flatnonzero(~seen)):
-            groups = _groups(part, by_day=record.split_rule == "date")
-            for method, statistics in _statistics(model, part).items():
-                sums[method].add(groups, statistics)
-        scored, left_out = scored + int((~seen).sum()), left_out + int(seen.sum())
-        on_progress(scored + left_out, total)
-    require_samples(scored, card, store)
+    for groups, part in scored.parts(places):
+        for method, statistics in _statistics(model, part).items():
+            sums[method].add(groups, statistics)
 
     formulas = partial(_scores, bands=[record.bands[place] for place in places])
-    return Evaluation(
-        model=card.name,
-        split=split,
-        samples=scored,
-        left_out=left_out,
+    return scored.evaluation(
+        len(sums["model"]),
         protocol=PROTOCOL,
-        data_fingerprint=record.fingerprint,
-        synthetic=card.synthetic or record.synthetic,
-        notes=usual_notes(card, record, left_out, len(sums["model"]), undated),
         scores=[s for m, held in sums.items() for s in held.scores("reconstruction", m, formulas)],
     )
-
-
-def _parts(batch: Batch, kept: np.ndarray) -> Iterator[Batch]:
-    for start in range(0, len(kept), _FORWARD_CHIPS):
-        yield select(batch, kept[start : start + _FORWARD_CHIPS])
-
-
-def _groups(batch: Batch, by_day: bool) -> np.ndarray:
-    """Chips that are not independent share a group: a day's, or those of one block of ground."""
-    days = batch["time"].astype("datetime64[D]").astype(np.int64)
-    related = mix(days) if by_day else mix(batch["block_row"], batch["block_column"])
-    return np.where(np.isnat(batch["time"]), batch["key"], related)
 
 
 @torch.no_grad()
@@ -114,10 +78,8 @@ def _statistics(model: ChipModel, batch: Batch) -> dict[str, np.ndarray]:
     }
     if not outputs["model"].isfinite().all():
         raise UserError(f"The output of {model.card.name} is not finite: its weights are damaged.")
-    zenith = batch["solar_zenith"]
-    lights = np.stack([zenith < DAY_ZENITH_DEGREES, zenith >= DAY_ZENITH_DEGREES, np.isnan(zenith)])
     return {
-        method: lights.T[:, :, None, None, None]
+        method: lights(batch)[:, :, None, None, None]
         * _sums(output, truth, hidden).cpu().numpy()[:, None]
         for method, output in outputs.items()
     }
@@ -142,7 +104,7 @@ def _scores(totals: np.ndarray, bands: list[Channel]) -> dict[str, np.ndarray]:
     for place, band in enumerate(bands):
         name = band.name
         if band.reflective:
-            parts |= {f"_{name}{suffix}": totals[:, n, place] for n, suffix in enumerate(_LIGHTS)}
+            parts |= {f"_{name}{suffix}": totals[:, n, place] for n, suffix in enumerate(LIGHTS)}
         else:
             parts[f"_{name}"] = totals[:, :, place].sum(1)
     return {

@@ -33,6 +33,10 @@ class GroupSums:
     def __len__(self) -> int:
         return len(self._sums)
 
+    @property
+    def total(self) -> np.ndarray:
+        return np.sum(list(self._sums.values()), axis=0)
+
     def add(self, groups: np.ndarray, statistics: np.ndarray) -> None:
         """Add one row of `statistics` for each of the integer `groups`."""
         labels = mix(groups) % _MAX_GROUPS if self._pooled else groups

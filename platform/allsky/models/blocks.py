@@ -27,3 +27,12 @@ class RepeatedBlock(nn.Module):
 def repeated_blocks(model: nn.Module) -> list[RepeatedBlock]:
     """A model's blocks, from input to output."""
     return [module for module in model.modules() if isinstance(module, RepeatedBlock)]
+
+
+def blocks_after(model: nn.Module) -> dict[str, int]:
+    """For each parameter, how many blocks the model declares after it."""
+    left, counts = len(repeated_blocks(model)), {}
+    for prefix, module in model.named_modules():
+        left -= isinstance(module, RepeatedBlock)
+        counts |= {name: left for name, _ in module.named_parameters(prefix, recurse=False)}
+    return counts

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from allsky import __version__
-from allsky.channels import Channel, bands_of
+from allsky.channels import Channel, bands_of, match
 from allsky.config import Settings, parse_versioned
 from allsky.errors import UserError, unknown
 from allsky.models.sizes import Architecture, TunedSize
@@ -124,6 +124,19 @@ class ModelCard(Settings):
         """Whether its curtains follow a given track, and not the one that it trained on."""
         pyramid = isinstance(self.architecture, TunedSize) and self.architecture.decoder != "paper"
         return pyramid and self.labels is not None and self.labels.extent == "curtain"
+
+    def takes_bands_of(self, other: "ModelCard") -> bool:
+        """Whether the two take the same bands, or their likes, in the same order."""
+        return match(self.bands, other.bands) == tuple(range(len(other.bands)))
+
+    def continues(self, parent: "ModelCard") -> bool:
+        """Whether it tells the parent's labels in the parent's way, and so keeps its decoder."""
+
+        def decoding(card: ModelCard) -> tuple[object, ...]:
+            labels = card.labels and card.labels.model_dump(exclude={"product"})
+            return labels, card.architecture.model_dump(include={"decoder", "decoder_width"})
+
+        return decoding(self) == decoding(parent) and self.takes_bands_of(parent)
 
 
 def read_card(folder: Path) -> ModelCard:

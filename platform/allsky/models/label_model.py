@@ -32,6 +32,9 @@ class FcnEncoder(nn.Module):
         for level in range(4):
             self.layers.extend([nn.ReLU(), nn.Conv2d(width << level, 2 * width << level, 3, 2, 1)])
 
+    def by_band(self) -> dict[str, Tensor]:
+        return {"encoder.layers.0.weight": self.get_parameter("layers.0.weight").transpose(0, 1)}
+
     def forward(self, x: Tensor, mask: None = None, draws: None = None) -> list[Tensor]:
         return [self.layers(x).flatten(2).transpose(1, 2)]
 
@@ -66,6 +69,10 @@ class LabelModel(ChipInput):
         if self.labels.extent == "pixel":
             return PixelHead(size.width, channels, outputs)
         return ChipHead(size.width, outputs)
+
+    def by_band(self) -> dict[str, Tensor]:
+        """Views, with the band first, of the encoder's parameters that depend on the bands."""
+        return self.encoder.by_band()
 
     def predict(self, x: Tensor, track: Tensor | None = None) -> Tensor:
         """Class probabilities on the second axis, or values in the labels' unit on an axis of one.

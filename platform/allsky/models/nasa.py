@@ -11,16 +11,18 @@ import torch
 from pydantic import ValidationError
 from torch import Tensor
 
-from allsky.channels import MODIS, bands_of, channel, locate
+from allsky.channels import ABI, MODIS, bands_of, channel, locate
 from allsky.config import describe
 from allsky.errors import UserError
 from allsky.models.card import ModelCard, Scaling
 from allsky.models.chip_model import CELL_PX, SIDE, SLOTS
 from allsky.models.folder import require_same_tensors, weightless_model
+from allsky.models.nasa_calibration import nasa_cloud_scaling
 from allsky.models.pyramid import PyramidHead
-from allsky.models.sizes import SwinSize
+from allsky.models.sizes import SwinSize, TunedSize, encoder_of
 from allsky.models.svtoa import SatVision
 from allsky.models.windows import PositionBias
+from allsky.store.record import Labels
 
 CHECKPOINT_FILE = "mp_rank_00_model_states.pt"
 
@@ -31,6 +33,10 @@ _THEIR_NAMES = {
 }
 _BUFFERS = ("relative_coords_table", "relative_position_index", "attn_mask")
 _EMBEDDING = "encoder.patch_embed.proj"
+_CLOUD_PREFIX = "model."
+_UNUSED_FOR_CLOUDS = ("encoder.mask_token", "encoder.norm.")
+# The paper's composites keep only pixels under this angle.
+_TRAINED_SOLAR_ZENITH = (0.0, 72.0)
 _BLOCK = re.compile(r"encoder\.layers\.([0-3])\.blocks\.(\d{1,3})\.")
 
 
@@ -39,15 +45,20 @@ def read_checkpoint(file: Path, name: str) -> tuple[ModelCard, dict[str, Tensor]
     theirs = {
         key: tensor for key, tensor in _state_dict(file).items() if not key.endswith(_BUFFERS)
     }
+    for_clouds = any(key.startswith(f"{_CLOUD_PREFIX}encoder.") for key in theirs)
+    theirs = {key.removeprefix(_CLOUD_PREFIX * for_clouds): t for key, t in theirs.items()}
     card = ModelCard(
         name=name,
         architecture=_infer_size(theirs, file),
         channels=MODIS,
         units=tuple(channel(band).unit for band in MODIS),
         scaling=Scaling.released(bands_of(MODIS)),
+        solar_zenith=_TRAINED_SOLAR_ZENITH,
         origin=f"imported from {file.name}",
         split_unverified=True,
     )
+    if for_clouds:
+        return _cloud_model(card, theirs, file)
     expected = weightless_model(card).state_dict()
     require_same_tensors(theirs, _to_their_layout(expected), file)
     weights = {key: theirs.pop(_their_name(key)).float() for key in expected}
@@ -55,6 +66,30 @@ def read_checkpoint(file: Path, name: str) -> tuple[ModelCard, dict[str, Tensor]
         by_pixel = weights[key].view(len(MODIS), SIDE, CELL_PX, SIDE, CELL_PX, -1)
         weights[key] = by_pixel.permute(1, 3, 5, 0, 2, 4).reshape(expected[key].shape)
     return card, weights
+
+
+def _cloud_model(
+    encoder: ModelCard, theirs: Mapping[str, Tensor], file: Path
+) -> tuple[ModelCard, dict[str, Tensor]]:
+    assert isinstance(encoder.architecture, SwinSize)
+    # Where the last layer is absent or misshapen, the comparison below says so.
+    last = theirs.get("final_layer.weight")
+    width = {"decoder_width": last.shape[1]} if last is not None and last.ndim == 4 else {}
+    size = TunedSize(**encoder_of(encoder.architecture), decoder="paper")
+    card = encoder.model_copy(
+        update={
+            "architecture": size.model_copy(update=width),
+            "channels": ABI,
+            "scaling": nasa_cloud_scaling(),
+            "nasa_calibration": True,
+            "labels": Labels.cloud_curtains("2B-CLDCLASS-LIDAR"),
+        }
+    )
+    expected = weightless_model(card).state_dict()
+    names = {key: _their_name(key.removeprefix("head.")) for key in expected}
+    used = {key: t for key, t in theirs.items() if not key.startswith(_UNUSED_FOR_CLOUDS)}
+    require_same_tensors(used, {names[key]: t for key, t in expected.items()}, file)
+    return card, {key: used[name].float() for key, name in names.items()}
 
 
 def write_checkpoint(model: SatVision, file: Path) -> None:
@@ -115,7 +150,7 @@ def _infer_size(weights: Mapping[str, Tensor], file: Path) -> SwinSize:
         lengths = [len(t) for key, t in weights.items() if re.fullmatch(pattern, key) and t.ndim]
         if not lengths:
             raise UserError(
-                f"{file} lacks {example}, so it is not a whole SatVision-TOA pre-training "
+                f"{file} lacks {example}, so it is not a whole SatVision-TOA "
                 "checkpoint. Use the complete, unedited file."
             )
         return lengths[0]

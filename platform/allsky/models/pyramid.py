@@ -11,6 +11,8 @@ from torch.nn import functional as F
 from allsky.models.chip_model import CELL_PX, SIDE
 from allsky.models.swin import GRID, PATCH_PX
 
+PYRAMID_LAYERS = ("top", "levels", "finer")
+
 _FILL_SIGMA_TOKENS = 0.7
 _KERNEL = 5
 

@@ -1,6 +1,6 @@
 """Architectures as settings, and the table of sizes. Nothing here needs PyTorch."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -199,7 +199,7 @@ Architecture = Annotated[
 ]
 
 
-def encoder_of(size: EncoderSize) -> dict[str, object]:
+def encoder_of(size: EncoderSize) -> dict[str, Any]:
     """The options that decide the shapes of an encoder's weights."""
     return {"width": size.width, "depths": size.depths, "heads": size.heads}
 

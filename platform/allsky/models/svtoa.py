@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor, nn
 
-from allsky.channels import match
 from allsky.models.card import ModelCard
 from allsky.models.chip_model import CELL_PX, SIDE, SLOTS, ChipModel, pick_cells, to_cells
 from allsky.models.pyramid import PyramidHead
@@ -46,24 +45,10 @@ class SatVision(ChipModel):
         else:
             self.head = CellHead(self.encoder.out_width, channels)
 
-    @torch.no_grad()
-    def inherit(self, parent: "SatVision") -> None:
-        """Take a parent's weights. A band that it lacks starts with no effect on the features."""
-        places = match(self.card.bands, parent.card.bands)
-        own = [number for number, place in enumerate(places) if place is not None]
-        theirs = [place for place in places if place is not None]
-        self.encoder.patch_embed.proj.weight.zero_()
-        to, source = self._by_band(), parent._by_band()
-        for name, weights in self.named_parameters():
-            if name in to:
-                to[name][own] = source[name][theirs]
-            else:
-                weights.copy_(parent.get_parameter(name))
-
-    def _by_band(self) -> dict[str, Tensor]:
+    def by_band(self) -> dict[str, Tensor]:
+        """Views, with the band first, of the parameters that each band has its own part of."""
         views = {f"head.{n}": view for n, view in self.head.by_band(len(self.scale)).items()}
-        embedding = self.encoder.patch_embed.proj.weight.transpose(0, 1)
-        return views | {"encoder.patch_embed.proj.weight": embedding}
+        return views | self.encoder.by_band()
 
     def forward(self, x: Tensor) -> Tensor:
         """The same as `embed`."""

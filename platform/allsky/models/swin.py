@@ -135,6 +135,9 @@ class SwinEncoder(nn.Module):
         if not self.mask_token.is_meta:
             self._initialise(size.init)
 
+    def by_band(self) -> dict[str, Tensor]:
+        return {"encoder.patch_embed.proj.weight": self.patch_embed.proj.weight.transpose(0, 1)}
+
     def _initialise(self, kind: str) -> None:
         if kind == "open":
             # The norm after the embedding would discard a patch's amplitude, which is its

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from allsky.models.sizes import Architecture, EncoderSize
 from allsky.objectives.base import to_device
 from allsky.schedule import uniform
 from allsky.store import packing
@@ -19,6 +20,13 @@ def decode(counts: np.ndarray, device: torch.device, encoding: Encoding = packin
     values = to_device(counts, device).float()
     missing = values == encoding.fill_value
     return values.mul_(encoding.scale).add_(encoding.offset).masked_fill_(missing, torch.nan)
+
+
+def drop_path_draws(size: Architecture, keys: np.ndarray, device: torch.device) -> Tensor | None:
+    """(sample, branch): what decides drop path, in an encoder that has any."""
+    if not (isinstance(size, EncoderSize) and size.drop_path):
+        return None
+    return to_device(uniform(keys, "drop", 2 * sum(size.depths)).astype(np.float32), device)
 
 
 def flip_and_turn(images: Tensor, keys: np.ndarray) -> Tensor:

@@ -10,8 +10,13 @@ from torch import Tensor
 from allsky.channels import nearest
 from allsky.models.card import ModelCard, Scaling
 from allsky.models.chip_model import CELL_PX, CELLS, SIDE, SLOTS, ChipModel, pick_cells, pixel_mask
-from allsky.models.sizes import SwinSize
-from allsky.objectives.augment import crop_boxes, decode, flip_and_turn, resized_crop
+from allsky.objectives.augment import (
+    crop_boxes,
+    decode,
+    drop_path_draws,
+    flip_and_turn,
+    resized_crop,
+)
 from allsky.objectives.base import Objective, to_device
 from allsky.objectives.settings import MaskedImageSettings
 from allsky.pictures import Picture, Strip
@@ -65,15 +70,12 @@ class MaskedImage(Objective):
 
     def example(self, batch: Batch, device: torch.device, *, training: bool) -> MaskedChips:
         keys, chips = batch["key"], decode(batch["chips"], device)
-        draws = None
         if training and self.settings.min_crop_area < 1:
             boxes = crop_boxes(keys, self.settings.min_crop_area)
             chips = resized_crop(chips, to_device(boxes, device))
         if training and self.settings.turns:
             chips = flip_and_turn(chips, keys)
-        if training and isinstance(self.size, SwinSize) and self.size.drop_path:
-            branches = 2 * sum(self.size.depths)
-            draws = to_device(uniform(keys, "drop", branches).astype(np.float32), device)
+        draws = drop_path_draws(self.size, keys, device) if training else None
 
         ratio = self.settings.mask_ratio
         mask = draw_masks(keys, ratio if training else self.settings.val_mask_ratio or ratio)

@@ -27,6 +27,26 @@ class MaskedImageSettings(Settings):
     """Training chips are cropped to between this share of their area and all of it. 1: no crop."""
 
 
+def _numbers_or_word(weights: object) -> object:
+    return weights if weights == "balanced" else split_commas(weights)
+
+
+ClassWeights = Annotated[
+    tuple[Annotated[float, Field(ge=1e-3, le=1e3)], ...] | Literal["balanced"] | None,
+    BeforeValidator(_numbers_or_word),
+]
+
+
+class LabelSettings(Settings):
+    """Learn a store's labels, whichever kind they are."""
+
+    kind: Literal["labels"] = "labels"
+    class_weights: ClassWeights = None
+    """A weight for each class in the loss, or `balanced` for the inverse of its share."""
+    turns: bool = True
+    """Whether training chips are flipped and turned at random. Those of curtains never are."""
+
+
 class FrameSettings(Settings):
     """What both objectives on events have."""
 
@@ -90,6 +110,10 @@ class MaskedInContextSettings(InContextSettings):
 
 
 ObjectiveSettings = Annotated[
-    MaskedImageSettings | SupervisedSettings | InContextSettings | MaskedInContextSettings,
+    MaskedImageSettings
+    | LabelSettings
+    | SupervisedSettings
+    | InContextSettings
+    | MaskedInContextSettings,
     Field(discriminator="kind"),
 ]

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from allsky.errors import UserError, listing
 from allsky.files import location
 from allsky.models.card import ModelCard, read_card
-from allsky.objectives.settings import MaskedImageSettings
-from allsky.recipes import chips, events
+from allsky.models.sizes import EncoderSize, TunedSize, encoder_of
+from allsky.recipes import chips, events, labels
 from allsky.recipes.recipe import Recipe
 from allsky.recipes.state import RunFolder, RunState
 from allsky.store import splits
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 def _family(recipe: Recipe) -> ModuleType:
     """Each gives a `STORE_KIND`, and `card_fields`, `feed` and `objective`."""
-    return chips if isinstance(recipe.objective, MaskedImageSettings) else events
+    return {"masked-image": chips, "labels": labels}.get(recipe.objective.kind, events)
 
 
 def _stores(recipe: Recipe) -> Stores:
@@ -51,7 +51,7 @@ def plan_run(recipe: Recipe, parent_folder: Path | None) -> RunState:
                 f"`allsky prepare … --out {path} --split {split}`, or prepare more data."
             )
     parent = read_card(parent_folder) if parent_folder else None
-    inheriting = _with_architecture_of(parent, recipe) if parent else recipe
+    inheriting = with_architecture_of(parent, recipe) if parent else recipe
 
     held = {path: read_sources(path, record) for path, record in stores.items()}
     for one, other in combinations(stores, 2):
@@ -103,7 +103,11 @@ def total_steps(recipe: Recipe) -> int:
     return recipe.train.steps or recipe.train.total_steps(_feed(recipe).training_samples)
 
 
-def _with_architecture_of(parent: ModelCard, recipe: Recipe) -> Recipe:
+def with_architecture_of(parent: ModelCard, recipe: Recipe) -> Recipe:
+    """A model of labels takes the parent's encoder, and keeps the recipe's decoder."""
+    if isinstance(recipe.model, TunedSize) and isinstance(parent.architecture, EncoderSize):
+        tuned = recipe.model.model_copy(update=encoder_of(parent.architecture))
+        return recipe.model_copy(update={"model": tuned})
     if parent.architecture.kind != recipe.model.kind:
         raise UserError(
             f"train.init_from is a {parent.architecture.summary}, and {recipe.preset} trains a "

@@ -11,7 +11,7 @@ from allsky.models.card import ModelCard, Scaling
 from allsky.objectives.settings import MaskedImageSettings
 from allsky.recipes.recipe import Recipe
 from allsky.store.arrays import StoreReader
-from allsky.store.feeds import ChipFeed, StoredChips, scoring_order
+from allsky.store.feeds import ChipFeed, StoredChips
 from allsky.store.packing import unpack
 from allsky.store.record import Stores
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 STORE_KIND = "chips"
 _SCALING_CHIPS = 256
 _SCALING_STRIDE_PX = 4
+_ROWS_AT_A_TIME = 1 << 22
 
 
 def card_fields(recipe: Recipe, stores: Stores, parent: ModelCard | None) -> dict[str, Any]:
@@ -40,12 +41,39 @@ def card_fields(recipe: Recipe, stores: Stores, parent: ModelCard | None) -> dic
     bands = [record.bands[place] for place in locate(wanted, record.bands, f"The store {store}")]
     sample = _training_sample(_feed(recipe, bands, stores))
     scaling = Scaling.fit(bands, sample, recipe.data.scaling)
+    if (
+        parent
+        and parent.nasa_calibration
+        and match(bands, parent.bands) != tuple(range(len(parent.bands)))
+    ):
+        raise UserError(
+            f"{parent.name} calibrates its 14 bands in its own way, so a model that starts from "
+            "it must take the same ones. Start from a pre-trained encoder, or give it these bands."
+        )
     return {
         "channels": [band.name for band in bands],
         "declared_bands": [band for band in bands if band in record.declared_bands],
         "units": [band.unit for band in bands],
         "scaling": _inherited(scaling, bands, parent) if parent else scaling,
+        "nasa_calibration": bool(parent and parent.nasa_calibration),
+        "solar_zenith": solar_zenith_range(stores, parent.solar_zenith if parent else None),
     }
+
+
+def solar_zenith_range(
+    stores: Stores, earlier: tuple[float, float] | None = None
+) -> tuple[float, float] | None:
+    """Of the training splits, widened to hold an `earlier` range. None if no chip has an angle."""
+    ends = list(earlier or ())
+    for path, record in stores.items():
+        reader, count = StoreReader(path), record.counts["train"]
+        for start in range(0, count, _ROWS_AT_A_TIME):
+            rows = reader.read("index/train", slice(start, min(count, start + _ROWS_AT_A_TIME)))
+            stretch = reader.read("solar_zenith", slice(rows.min(), rows.max() + 1))
+            angles = stretch[rows - rows.min()]
+            if (known := angles[np.isfinite(angles)]).size:
+                ends += [float(known.min()), float(known.max())]
+    return (min(ends), max(ends)) if ends else None
 
 
 def _inherited(fitted: Scaling, bands: Sequence[Channel], parent: ModelCard) -> Scaling:
@@ -71,8 +99,8 @@ def _training_sample(chips: ChipFeed) -> np.ndarray:
     """(channel, chip, y, x): pixels spread over the training samples."""
     step = _SCALING_STRIDE_PX
     blocks = [
-        unpack(chips.read("train", rows)["chips"][:, :, ::step, ::step])
-        for rows in scoring_order(min(chips.training_samples, chips.size("train")), _SCALING_CHIPS)
+        unpack(batch["chips"][:, :, ::step, ::step])
+        for batch in chips.spread_over_training(_SCALING_CHIPS)
     ]
     return np.concatenate(blocks).swapaxes(0, 1)
 

@@ -9,7 +9,8 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 from allsky.files import staged
-from allsky.report.figures import MISSING_COLOUR, heading
+from allsky.report.figures import heading
+from allsky.report.scales import MISSING_COLOUR
 
 _PANEL_INCHES = 1.05
 _KELVIN_RANGE = (200, 315)

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
+from allsky.errors import UserError
 from allsky.schedule import Batch, Rows, fixed_rows, nested_subset, training_rows
 from allsky.store.arrays import StoreReader
-from allsky.store.packing import CHIP_PX
-from allsky.store.record import Split
+from allsky.store.record import Labels, Split, StoreRecord
 
 
 class Feed(Protocol):
@@ -37,6 +38,27 @@ def scoring_order(size: int, samples: int, ranks: int = 1) -> Iterator[Rows]:
         yield fixed_rows(start, min(stop, start + stride), size)
 
 
+def label_variables(labels: Labels) -> tuple[str, ...]:
+    return ("labels", "track_y", "track_x") if labels.extent == "curtain" else ("labels",)
+
+
+def require_labels(record: StoreRecord, path: Path) -> Labels:
+    if not record.labels:
+        raise UserError(
+            f"{path} has no labels. Make a store that has, with `allsky prepare labels` or "
+            "`allsky prepare clouds`."
+        )
+    return record.labels
+
+
+def require_tracks(reader: StoreReader, way_out: str) -> None:
+    if np.isnan(reader.read("track_y", slice(None))).any():
+        raise UserError(
+            f"Some curtains of {reader.path} have no track, and the model's decoder follows the "
+            f"track. {way_out}"
+        )
+
+
 @dataclass(frozen=True)
 class StoredChips:
     """Some channels of one store."""
@@ -45,15 +67,17 @@ class StoredChips:
     counts: dict[Split, int]
     """The size of each split when the run began; the store may have grown since."""
     channel_places: tuple[int, ...]
+    variables: tuple[str, ...] = ()
+    """What is read beside the chips."""
 
-    def read(self, split: Split, rows: Rows, coordinates: tuple[str, ...] = ()) -> Batch:
+    def read(self, split: Split, rows: Rows) -> Batch:
         """The batch for some rows of a split."""
         stored = self.reader.rows(split, rows.index)
         chips = self.reader.read("chips", stored)
         if self.channel_places != tuple(range(chips.shape[1])):
             chips = np.take(chips, self.channel_places, axis=1)
         return rows.batch(
-            chips=chips, **{name: self.reader.read(name, stored) for name in coordinates}
+            chips=chips, **{name: self.reader.read(name, stored) for name in self.variables}
         )
 
 
@@ -85,18 +109,24 @@ class ChipFeed:
         for rows in scoring_order(self.size("val"), samples, ranks):
             yield self.read("val", rows.share(rank, ranks))
 
+    def spread_over_training(self, samples: int) -> Iterator[Batch]:
+        """At most so many of the samples that the run trains on, to fit something to."""
+        for rows in scoring_order(min(self.training_samples, self.size("train")), samples):
+            yield self.read("train", rows)
+
     def read(self, split: Split, rows: Rows) -> Batch:
         if split == "train" and self.distinct_samples:
             rows = replace(rows, index=nested_subset(rows.index, self.size("train")))
         if len(self.stores) == 1:
             return self.stores[0].read(split, rows)
-        shape = (len(rows.index), len(self.stores[0].channel_places), CHIP_PX, CHIP_PX)
-        chips, start = np.empty(shape, np.uint16), 0
+        arrays: Batch = {}
+        start = 0
         for store in self.stores:
             own = (rows.index >= start) & (rows.index < start + store.counts[split])
             if own.any():
-                chips[own] = store.read(split, replace(rows, index=rows.index[own] - start))[
-                    "chips"
-                ]
+                part = store.read(split, replace(rows, index=rows.index[own] - start))
+                for name in ("chips", *store.variables):
+                    shape = (len(own), *part[name].shape[1:])
+                    arrays.setdefault(name, np.empty(shape, part[name].dtype))[own] = part[name]
             start += store.counts[split]
-        return rows.batch(chips=chips)
+        return rows.batch(**arrays)

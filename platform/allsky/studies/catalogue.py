@@ -6,12 +6,12 @@ from typing import Any
 from allsky.config import dotted
 from allsky.errors import UserError
 from allsky.recipes.presets import changed, load_recipe, named_or_written
-from allsky.studies import batch_size, prompts, scaling, search, task_mix
+from allsky.studies import batch_size, prompts, scaling, search, task_mix, transfer
 from allsky.studies.design import Study
 
 STUDIES = {
     preset.name: preset
-    for module in (scaling, prompts, task_mix, batch_size, search)
+    for module in (scaling, prompts, task_mix, batch_size, search, transfer)
     for preset in module.PRESETS
 }
 

@@ -24,7 +24,7 @@ class Scoring(Settings):
 
     probe: bool = False
     tasks: bool = False
-    """Score each task of a model of frames."""
+    """Score each task of a model of frames, or the labels of a model of labels."""
     prompt: Literal["bank", "random", "searched"] = "bank"
     spread: bool = False
     """Also score it under each saved random prompt."""
@@ -41,6 +41,8 @@ class Cell:
     model: Path | None = None
     """If given, the cell scores this model and trains nothing."""
     baseline: bool = False
+    parent: Path | None = None
+    """The model that it starts from, where a study's cells do not share one."""
 
     @property
     def title(self) -> str:
@@ -103,7 +105,8 @@ class Slot:
         # An option that a later release adds is unset here, and must not orphan a study's cells.
         keys = {key: value for key, value in keys.items() if value is not None}
         keys.pop("train.init_from", None)
-        identity = [{} if self.cell.model else keys, self.data_fingerprint, self.model_digest]
+        origin = model_digest(self.cell.parent) if self.cell.parent else self.model_digest
+        identity = [{} if self.cell.model else keys, self.data_fingerprint, origin]
         return self.study_folder / "cells" / digest(*identity)
 
     @property

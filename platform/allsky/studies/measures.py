@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from allsky.files import location
+from allsky.inference.labels import evaluate_labels
 from allsky.inference.probe import probe_rmse_kelvin
 from allsky.inference.task_scorer import TaskScorer
 from allsky.inference.tasks import evaluate_tasks
@@ -40,6 +41,8 @@ def scores(cell: Cell, model: Path, feed: Feed | None) -> dict[str, float]:
     scoring, card = cell.scoring, read_card(model)
     if not (scoring.probe or scoring.tasks):
         return {}
+    if card.labels:
+        return _label_scores(cell, model)
     if not card.frames:
         encoder = load_model(model).to(local_device(cell.recipe.cluster.device))
         assert isinstance(encoder, SatVision) and isinstance(feed, ChipFeed)
@@ -73,3 +76,11 @@ def scores(cell: Cell, model: Path, feed: Feed | None) -> dict[str, float]:
             }
     skills = [r.value for r in rows if r.metric.startswith("csi") and "_lead_" not in r.metric]
     return found | ({"probe": 1 - statistics.mean(skills)} if scoring.probe and skills else {})
+
+
+def _label_scores(cell: Cell, model: Path) -> dict[str, float]:
+    """The first two scores of the model and of each baseline, as `method/metric`."""
+    store, scoring = location(cell.recipe.data.stores[0]), cell.scoring
+    rows = evaluate_labels([model], store, scoring.split, scoring.samples).scores
+    first = [row.metric for row in rows[:2]]
+    return {f"{row.method}/{row.metric}": row.value for row in rows if row.metric in first}

@@ -132,7 +132,8 @@ def plan_job(job: Job, hardware: Hardware, epoch_samples: int | None = None) -> 
         assumed.append(f"A device costs {hardware.price_per_hour:g} an hour (--price).")
     if not job.card.data_fingerprint:
         sides = "every frame 384 px a side" if job.card.frames else f"{len(job.card.bands)} bands"
-        assumed.append(f"With no store to look at: {sides}.")
+        curtains = ", and cloud curtains as labels" if job.card.labels else ""
+        assumed.append(f"With no store to look at: {sides}{curtains}.")
     if not steps:
         notes.append(
             f"The run is {job.train.epochs:g} epochs of an unknown length. For its whole time and "

@@ -8,19 +8,21 @@ from pathlib import Path
 import numpy as np
 
 from allsky.channels import MODIS
-from allsky.models.card import FramesCard, ModelCard, Scaling, read_card
-from allsky.objectives.settings import FrameSettings, InContextSettings
-from allsky.recipes.assemble import job_on, make_job, plan_run
+from allsky.models.card import FramesCard, LabelFit, ModelCard, Scaling, read_card
+from allsky.models.label_model import label_shape
+from allsky.objectives.settings import FrameSettings, InContextSettings, LabelSettings
+from allsky.recipes.assemble import job_on, make_job, plan_run, with_architecture_of
 from allsky.recipes.recipe import Recipe
 from allsky.recipes.state import RunFolder
 from allsky.schedule import Batch, mix, training_rows
 from allsky.store.packing import CHIP_PX
-from allsky.store.record import Encoding, StoreRecord
+from allsky.store.record import CURTAIN_PROFILES, Encoding, Labels, StoreRecord
 from allsky.train.job import Job
 
 # A planned job never runs, so nothing is written here.
 _FOLDER = RunFolder(Path("planned"))
 _BLANK_FRAMES = Encoding(unit="", dtype="uint8", fill=255, size_px=384)
+_BLANK_LABELS = {"labels": Labels.cloud_curtains(""), "label_fit": LabelFit(climatology=[[1, 1]])}
 
 
 def planned_job(recipe: Recipe, parent_folder: Path | None = None) -> Job:
@@ -49,12 +51,13 @@ def _blank_card(recipe: Recipe, parent: ModelCard | None) -> ModelCard:
         channels = tuple(MODIS[n % len(MODIS)] for n in range(count))
     return ModelCard(
         name="planned",
-        architecture=parent.architecture if parent else recipe.model,
+        architecture=(with_architecture_of(parent, recipe) if parent else recipe).model,
         channels=channels,
         units=("",) * len(channels),
         scaling=Scaling(offset=(0,) * len(channels), scale=(1,) * len(channels)),
         frames=frames,
         origin="never trained",
+        **(_BLANK_LABELS if isinstance(settings, LabelSettings) else {}),
     )
 
 
@@ -85,7 +88,12 @@ class _BlankFeed:
 
     def _arrays(self, turn: int, samples: int) -> Batch:
         if not self.card.frames:
-            return {"chips": np.zeros((samples, len(self.card.channels), CHIP_PX, CHIP_PX), "u2")}
+            arrays = {"chips": np.zeros((samples, len(self.card.channels), CHIP_PX, CHIP_PX), "u2")}
+            if self.card.labels:
+                track = np.zeros((samples, CURTAIN_PROFILES), "f4")
+                labels = np.zeros((samples, *label_shape(self.card.labels)), "f4")
+                return arrays | {"labels": labels, "track_y": track, "track_x": track}
+            return arrays
         number = turn % len(self.card.frames.tasks)
         task, side_px = self.card.frames.tasks[number], _BLANK_FRAMES.size_px
         prompts = {"in-context": 1, "masked-in-context": samples}.get(self.recipe.objective.kind)

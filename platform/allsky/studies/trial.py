@@ -85,7 +85,7 @@ class Trial:
     @cached_property
     def _state(self) -> RunState:
         slot = self.slots[0]
-        state = plan_run(slot.cell.recipe, self.parent_folder)
+        state = plan_run(slot.cell.recipe, slot.cell.parent or self.parent_folder)
         if state.card.data_fingerprint != slot.data_fingerprint:
             raise UserError(
                 "The store has changed since the study began, so losses would not compare."
@@ -112,6 +112,7 @@ class Trial:
 def _losses(slot: Slot) -> dict[str, float]:
     validations = [metrics for _, metrics in slot.history() if "val_loss" in metrics]
     first, last = validations[0]["val_loss"], validations[-1]["val_loss"]
-    if last > _DIVERGED_ABOVE_START * first:
+    # On few labels, a sound model's cross-entropy rises as it grows too sure of itself.
+    if last > _DIVERGED_ABOVE_START * first and slot.cell.recipe.objective.kind != "labels":
         raise Diverged(f"The validation loss rose from {first:.3g} to {last:.3g}")
     return {name.removeprefix("val_"): value for name, value in validations[-1].items()}

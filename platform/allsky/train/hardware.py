@@ -58,15 +58,22 @@ def free_memory_bytes(world: World) -> int:
     return world.min(torch.accelerator.get_memory_info(world.device)[0])
 
 
-def state_bytes(parameters: int, dtype: torch.dtype, cluster: ClusterSettings, ranks: int) -> float:
-    """Device memory for weights, gradients and the optimiser's state, on one worker."""
+def state_bytes(
+    parameters: int, dtype: torch.dtype, cluster: ClusterSettings, ranks: int, frozen: int = 0
+) -> float:
+    """Device memory for weights, gradients and the optimiser's state, on one worker.
+
+    frozen: how many of the parameters do not train.
+    """
     stage = cluster.stage(ranks)
     partition = 0 if cluster.offload else 4 / ranks
     weights, gradients = (partition if stage >= first else 4 for first in (3, 2))
     # ZeRO adds a master copy of its partition, and a flat copy of that partition's gradient.
     optimizer = 8 if stage == 0 else 4 * partition
     lowered_weights = 0 if dtype == torch.float32 else 2
-    return parameters * (weights + gradients + optimizer + lowered_weights)
+    return parameters * (weights + lowered_weights) + (parameters - frozen) * (
+        gradients + optimizer
+    )
 
 
 @dataclass(frozen=True)
@@ -92,7 +99,8 @@ class Memory:
     ) -> None:
         self.blocks = repeated_blocks(model)
         self.parameters = sum(parameter.numel() for parameter in model.parameters())
-        self.state_bytes = state_bytes(self.parameters, dtype, cluster, ranks)
+        frozen = sum(p.numel() for p in model.parameters() if not p.requires_grad)
+        self.state_bytes = state_bytes(self.parameters, dtype, cluster, ranks, frozen)
         in_blocks = sum(block.activation_values for block in self.blocks)
         self.sample_values = demand.sample_bytes / 4
         self._other_values = max(0, self.sample_values - in_blocks)

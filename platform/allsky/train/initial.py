@@ -4,9 +4,13 @@ from pathlib import Path
 
 import torch
 
+from allsky.channels import match
 from allsky.models.card import ModelCard
 from allsky.models.folder import Model, load_model, model_with
+from allsky.models.label_model import LabelModel
+from allsky.models.pyramid import PYRAMID_LAYERS
 from allsky.models.svtoa import SatVision
+from allsky.models.tuning import without_adapters
 from allsky.train.width import initial_model
 
 
@@ -15,11 +19,34 @@ def starting_model(
 ) -> Model:
     """The parent's weights where it has them, and seeded ones for the rest."""
     parent = load_model(parent_folder) if parent_folder else None
-    if parent and (card.frames or parent.card.bands == card.bands):
+    if parent and not card.labels and (card.frames or parent.card.bands == card.bands):
         return model_with(card, dict(parent.named_parameters()), parent_folder)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         model = initial_model(card, base_width)
-    if isinstance(model, SatVision) and isinstance(parent, SatVision):
-        model.inherit(parent)
+    if isinstance(model, SatVision | LabelModel) and isinstance(parent, SatVision | LabelModel):
+        _inherit(model, parent)
     return model
+
+
+@torch.no_grad()
+def _inherit(model: SatVision | LabelModel, parent: SatVision | LabelModel) -> None:
+    """A band that the parent lacks starts with no effect on the features."""
+    places = match(model.card.bands, parent.card.bands)
+    own = [number for number, place in enumerate(places) if place is not None]
+    theirs = [place for place in places if place is not None]
+    to, source, given = model.by_band(), parent.by_band(), dict(parent.named_parameters())
+    for name, weights in without_adapters(dict(model.named_parameters())).items():
+        if name in to:
+            if name.startswith("encoder."):
+                to[name].zero_()
+            to[name][own] = source[name][theirs]
+        elif _is_inherited(name, model.card, parent.card, name in given):
+            weights.copy_(given[name])
+
+
+def _is_inherited(name: str, card: ModelCard, parent: ModelCard, parent_has_it: bool) -> bool:
+    # The paper's decoders have no pyramid, and the one for labels no final norm before it.
+    if name.startswith(("encoder.norm.", *(f"head.{layer}." for layer in PYRAMID_LAYERS))):
+        return parent_has_it
+    return name.startswith("encoder.") or not card.labels or card.continues(parent)

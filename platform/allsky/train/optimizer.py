@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
+from allsky.models.blocks import blocks_after
 from allsky.models.kernels import product
 from allsky.train.optimizer_settings import OptimizerSettings
 from allsky.train.pieces import Piece
@@ -22,7 +23,7 @@ _NO_DECAY = ("bias", "token", "logit_scale")
 _NOT_FOR_MUON = ("embed", "head")
 _MUON_MOMENTUM = 0.95
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
-_SLOTS = {"adamw": ("exp_avg", "exp_avg_sq"), "muon": ("momentum",)}
+_SLOTS = {"adamw": ("exp_avg", "exp_avg_sq"), "muon": ("momentum",), "frozen": ()}
 # A loss is a mean over the batch, so each value's gradient shrinks as the batch grows.
 _FIRST_LOSS_SCALE_PER_SAMPLE = 2.0**14
 _LOSS_SCALE_DOUBLES_EVERY = 1000
@@ -46,7 +47,8 @@ def orthogonalise(matrix: Tensor, dtype: torch.dtype) -> Tensor:
 def _groups(
     model: nn.Module, settings: OptimizerSettings, growth: Mapping[str, Growth]
 ) -> list[dict[str, Any]]:
-    members: dict[tuple[str, float, float], list[Tensor]] = defaultdict(list)
+    members: dict[tuple[str, float, float, float], list[Tensor]] = defaultdict(list)
+    later_blocks = blocks_after(model)
     for name, parameter in model.named_parameters():
         if not parameter.requires_grad:
             continue
@@ -54,11 +56,13 @@ def _groups(
         hidden = decays and parameter.ndim == 2 and not any(word in name for word in _NOT_FOR_MUON)
         rule = settings.name if hidden else "adamw"
         factor = growth.get(name, Growth()).rate_factor(rule)
+        by_layer = (settings.layer_decay or 1) ** later_blocks[name]
         # A step shrinks weights by rate × decay, which so stays the same at every width.
-        members[rule, factor, settings.weight_decay * decays / factor].append(parameter)
+        members[rule, factor, by_layer, settings.weight_decay * decays / factor].append(parameter)
+    keys = ("rule", "rate_factor", "layer_factor", "weight_decay")
     return [
-        {"params": parameters, "rule": rule, "rate_factor": factor, "weight_decay": weight_decay}
-        for (rule, factor, weight_decay), parameters in members.items()
+        {"params": parameters, **dict(zip(keys, values, strict=True))}
+        for values, parameters in members.items()
     ]
 
 
@@ -84,14 +88,14 @@ class Optimizer(torch.optim.Optimizer):
         first_scale = _FIRST_LOSS_SCALE_PER_SAMPLE * batch_size if self.scale_loss else 1.0
         self.loss_scale = torch.tensor(first_scale, device=world.device)
         rule_of = {id(parameter): g["rule"] for g in groups for parameter in g["params"]}
-        self._rules = {name: rule_of.get(id(p), "") for name, p in model.named_parameters()}
+        self._rules = {name: rule_of.get(id(p), "frozen") for name, p in model.named_parameters()}
         self._rate, self._steps_done = settings.rate, 0
 
     def bind(self, pieces: list[Piece], scaled_norm: Callable[[], Tensor] | None = None) -> None:
         """Allocate the state. `scaled_norm` gives the global norm where no rank sees it all."""
         self.pieces, self._given_norm = pieces, scaled_norm
         self._pieces_in: dict[Tensor, list[Piece]] = defaultdict(list)
-        for piece in pieces:
+        for piece in (piece for piece in pieces if self._rules[piece.name] != "frozen"):
             self._pieces_in[piece.holder].append(piece)
         for holder, held in self._pieces_in.items():
             slots = _SLOTS[self._rules[held[0].name]]
@@ -101,9 +105,9 @@ class Optimizer(torch.optim.Optimizer):
         self._split = {piece.name for piece, split in zip(pieces, anywhere, strict=True) if split}
 
     def slots(self, piece: Piece) -> dict[str, Tensor]:
-        """Views of the optimiser's state for a piece."""
-        state = self.state[piece.holder]
-        return {slot: piece.of(state[slot]) for slot in _SLOTS[self._rules[piece.name]]}
+        """Views of the optimiser's state for a piece. A frozen weight has none."""
+        slots = _SLOTS[self._rules[piece.name]]
+        return {slot: piece.of(self.state[piece.holder][slot]) for slot in slots}
 
     def begin_step(self, steps_done: int, rate: float) -> None:
         self._steps_done, self._rate = steps_done, rate
@@ -137,17 +141,16 @@ class Optimizer(torch.optim.Optimizer):
             if group["params"]:
                 device = group["params"][0].device
                 update = self._muon if group["rule"] == "muon" else self._adamw
-                factor, decay = group["rate_factor"], group["weight_decay"]
-                update(group["params"], factor, decay, divisor.to(device), skip.to(device))
+                rate = self._rate * group["rate_factor"] * group["layer_factor"]
+                update(group, rate, divisor.to(device), skip.to(device))
 
-    def _adamw(
-        self, holders: list[Tensor], factor: float, decay: float, divisor: Tensor, skip: Tensor
-    ) -> None:
+    def _adamw(self, group: dict[str, Any], rate: float, divisor: Tensor, skip: Tensor) -> None:
+        holders = group["params"]
         # The count comes from the loop, so that the state is nothing but per-element values.
         counts = torch.full((len(holders),), float(self._steps_done), device=divisor.device)
         adamw(
             holders,
-            [holder.grad for holder in holders],  # type: ignore[misc]
+            [holder.grad for holder in holders],
             [self.state[holder]["exp_avg"] for holder in holders],
             [self.state[holder]["exp_avg_sq"] for holder in holders],
             [],
@@ -158,17 +161,16 @@ class Optimizer(torch.optim.Optimizer):
             amsgrad=False,
             beta1=self.settings.betas[0],
             beta2=self.settings.betas[1],
-            lr=self._rate * factor,
-            weight_decay=decay,
-            eps=self.settings.epsilon * factor,  # a wider layer's gradients are smaller too
+            lr=rate,
+            weight_decay=group["weight_decay"],
+            # A wider layer's gradients are smaller too.
+            eps=self.settings.epsilon * group["rate_factor"],
             maximize=False,
         )
 
-    def _muon(
-        self, holders: list[Tensor], factor: float, decay: float, divisor: Tensor, skip: Tensor
-    ) -> None:
-        step_size = torch.where(skip, 0.0, self._rate * factor)
-        for holder in holders:
+    def _muon(self, group: dict[str, Any], rate: float, divisor: Tensor, skip: Tensor) -> None:
+        step_size, decay = torch.where(skip, 0.0, rate), group["weight_decay"]
+        for holder in group["params"]:
             assert holder.grad is not None
             momentum = self.state[holder]["momentum"]
             gradient = torch.where(skip, momentum, holder.grad / divisor)

@@ -20,6 +20,8 @@ class OptimizerSettings(Settings):
     """The peak learning rate."""
     base_width: int | None = Field(None, ge=1, le=16384)
     """The width that `rate` is meant for; other widths adapt it by layer. `null`: none adapts."""
+    layer_decay: float | None = Field(None, gt=0, le=1)
+    """For fine-tuning: a layer's rate is multiplied by this once for each block after it."""
     schedule: Literal["cosine", "constant"] = "cosine"
     """After the warm-up. `constant` holds the peak until the cooldown, and then falls as 1 − √t."""
     warmup_share: Share = 0.05

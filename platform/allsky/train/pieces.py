@@ -19,7 +19,7 @@ class Piece:
     start: int
     count: int
     holder: Tensor
-    """The float32 tensor that the optimiser steps: the parameter itself, or a flat partition."""
+    """The float32 tensor that holds the weights: the parameter itself, or a flat partition."""
     offset: int
     """Where the piece begins in its holder."""
 
@@ -29,9 +29,8 @@ class Piece:
 
 
 def whole_pieces(model: torch.nn.Module) -> list[Piece]:
-    """The pieces of a rank that holds everything."""
+    """The pieces of a rank that holds everything. Frozen weights count: checkpoints need them."""
     return [
         Piece(name, parameter.shape, 0, parameter.numel(), parameter, 0)
         for name, parameter in model.named_parameters()
-        if parameter.requires_grad
     ]

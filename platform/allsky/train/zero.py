@@ -12,6 +12,7 @@ from allsky.train.hardware import Fit
 from allsky.train.optimizer import Optimizer
 from allsky.train.pieces import Piece, whole_pieces
 from allsky.train.settings import ClusterSettings
+from allsky.train.world import World
 
 # DeepSpeed allocates whole buckets, by default of 2 GB, however small the model is.
 _MAX_BUCKET_ELEMENTS = 50_000_000
@@ -40,7 +41,7 @@ class ZeroEngine(Engine):
         self._engine, zero, _, _ = deepspeed.initialize(
             model=self.module,
             optimizer=self.optimizer,
-            config=self._config(sum(piece.count for piece in whole)),
+            config=self._config(sum(piece.count for piece in whole if piece.holder.requires_grad)),
         )
         self.module = self._engine
         if self.stage == 0:
@@ -53,7 +54,13 @@ class ZeroEngine(Engine):
             norm = torch.inf if zero.overflow else zero._global_grad_norm
             return torch.as_tensor(norm, dtype=torch.float32, device=self.world.device)
 
-        self.optimizer.bind([own_piece(zero, p, self.world.rank) for p in whole], scaled_norm)
+        pieces = [
+            own_piece(zero, piece, self.world.rank)
+            if piece.holder.requires_grad
+            else _frozen_piece(piece, self.stage, self.world)
+            for piece in whole
+        ]
+        self.optimizer.bind(pieces, scaled_norm)
 
     def _config(self, parameter_count: int) -> dict[str, Any]:
         on_gpu = self.world.device.type != "cpu"
@@ -87,6 +94,15 @@ class ZeroEngine(Engine):
 
     def _update(self) -> None:
         self._engine.step()
+
+
+def _frozen_piece(whole: Piece, stage: int, world: World) -> Piece:
+    """Stage 3 deals each frozen weight out by itself. Below that, ranks only share its saving."""
+    parameter: Any = whole.holder
+    each = -(-whole.count // world.size)
+    start = min(world.rank * each, whole.count)
+    holder, offset = (parameter.ds_tensor, 0) if stage == 3 else (parameter, start)
+    return Piece(whole.name, whole.shape, start, min(each, whole.count - start), holder, offset)
 
 
 def _stage_1_or_2_piece(zero: Any, whole: Piece, rank: int) -> Piece:

@@ -1,0 +1,90 @@
+"""The chips of a split that a score may count, in the one order in which all are scored."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from allsky.channels import DAY_ZENITH_DEGREES
+from allsky.inference.evaluation import Evaluation, require_samples, usual_notes
+from allsky.models.card import ModelCard
+from allsky.schedule import Batch, mix, select
+from allsky.store import splits
+from allsky.store.arrays import StoreReader
+from allsky.store.feeds import StoredChips, scoring_order
+from allsky.store.layout import CHIP_COORDINATES
+from allsky.store.record import Split, StoreRecord
+
+LIGHTS = ("_day", "_night", "")
+"""The last is for chips whose light is unknown."""
+_FORWARD_CHIPS = 8
+
+
+def lights(batch: Batch) -> np.ndarray:
+    """(chip, light): True for the one that each chip has."""
+    zenith = batch["solar_zenith"]
+    day, night = zenith < DAY_ZENITH_DEGREES, zenith >= DAY_ZENITH_DEGREES
+    return np.stack([day, night, np.isnan(zenith)], axis=1)
+
+
+@dataclass
+class ScoredChips:
+    """A test score leaves out what any of the `cards` trained on. The first is the model's."""
+
+    cards: Sequence[ModelCard]
+    store: Path
+    record: StoreRecord
+    split: Split
+    max_samples: int | None
+    on_progress: Callable[[int, int], None]
+    scored: int = 0
+    left_out: int = 0
+    undated: bool = False
+
+    def parts(
+        self, places: tuple[int, ...], variables: tuple[str, ...] = ()
+    ) -> Iterator[tuple[np.ndarray, Batch]]:
+        """Small batches of these channels, each with its chips' groups."""
+        size, names = self.record.counts[self.split], (*CHIP_COORDINATES, *variables)
+        feed = StoredChips(StoreReader(self.store), self.record.counts, places, names)
+        total = min(size, self.max_samples or size)
+        trained = [box for card in self.cards for box in card.footprints if self.split == "test"]
+        for rows in scoring_order(size, total):
+            batch = feed.read(self.split, rows)
+            kept = np.flatnonzero(~splits.overlaps(batch, trained))
+            self.undated |= bool(np.isnat(batch["time"]).any())
+            for start in range(0, len(kept), _FORWARD_CHIPS):
+                part = select(batch, kept[start : start + _FORWARD_CHIPS])
+                yield self._groups(part), part
+            self.scored += len(kept)
+            self.left_out += len(rows.index) - len(kept)
+            self.on_progress(self.scored + self.left_out, total)
+        require_samples(self.scored, self.cards[0], self.store)
+
+    def _groups(self, batch: Batch) -> np.ndarray:
+        """Chips that are not independent share a group: a day's, or those of a block of ground.
+
+        Curtains along one orbit overlap, and lie on no blocks.
+        """
+        labels = self.record.labels
+        by_day = self.record.split_rule == "date" or (labels and labels.extent == "curtain")
+        days = batch["time"].astype("datetime64[D]").astype(np.int64)
+        related = mix(days) if by_day else mix(batch["block_row"], batch["block_column"])
+        return np.where(np.isnat(batch["time"]), batch["key"], related)
+
+    def evaluation(self, groups: int, notes: Sequence[str] = (), **found: Any) -> Evaluation:
+        """Once every part has been read."""
+        card, record = self.cards[0], self.record
+        usual = (usual_notes(c, record, self.left_out, groups, self.undated) for c in self.cards)
+        return Evaluation(
+            model=card.name,
+            split=self.split,
+            samples=self.scored,
+            left_out=self.left_out,
+            data_fingerprint=record.fingerprint,
+            synthetic=record.synthetic or any(each.synthetic for each in self.cards),
+            notes=[*dict.fromkeys(note for own in usual for note in own), *notes],
+            **found,
+        )

@@ -1,0 +1,85 @@
+"""The recipes of WeatherGFM, and of its single-task baselines."""
+
+from typing import Literal
+
+from allsky.models.sizes import (
+    GFM_SIZES,
+    PAPER_GFM_SIZES,
+    Architecture,
+    UnetSize,
+    VitSize,
+)
+from allsky.objectives.settings import (
+    InContextSettings,
+    MaskedInContextSettings,
+    ObjectiveSettings,
+    SupervisedSettings,
+)
+from allsky.recipes.recipe import DEMO, DataSettings, Recipe
+from allsky.tasks import ONE_CHANNEL_TASKS, SEVIR_TASKS, SEVIR_UNSEEN_TASKS
+from allsky.train.optimizer_settings import OptimizerSettings
+from allsky.train.settings import TrainSettings
+
+_ON_SEVIR = InContextSettings(tasks=SEVIR_TASKS, unseen_tasks=SEVIR_UNSEEN_TASKS)
+
+
+def _gfm(
+    size: str,
+    train: TrainSettings,
+    objective: InContextSettings = _ON_SEVIR,
+    store: str | None = None,
+    optimizer: Literal["adamw", "muon"] = "adamw",
+    rate: float = 2e-3,
+    base_width: int = 96,
+) -> Recipe:
+    return Recipe(
+        preset=f"weathergfm-{size}",
+        data=DataSettings(store=store),
+        model=GFM_SIZES[size],
+        objective=objective,
+        optimizer=OptimizerSettings(
+            name=optimizer, rate=rate, base_width=base_width, betas=(0.9, 0.95)
+        ),
+        train=train,
+    )
+
+
+def _gfm_paper(name: str, model: Architecture, objective: ObjectiveSettings) -> Recipe:
+    """16 GPUs × 20 samples × 4 accumulated, at 1e-4 per 256 samples, down to 1e-5."""
+    return Recipe(
+        preset=f"weathergfm-{name}-paper",
+        model=model,
+        objective=objective,
+        optimizer=OptimizerSettings(
+            rate=5e-4, betas=(0.9, 0.95), warmup_share=0.1, final_rate_share=0.02, clip_norm=None
+        ),
+        train=TrainSettings(epochs=50, batch_size=1280, log_every=1),
+    )
+
+
+_MASKED_ON_SEVIR = MaskedInContextSettings(
+    tasks=SEVIR_TASKS, unseen_tasks=SEVIR_UNSEEN_TASKS, tasks_per_step=8, turns=False
+)
+_ONE_SEVIR_TASK = SupervisedSettings(tasks=SEVIR_TASKS[:1], turns=False)
+_LONG_RUN = TrainSettings(epochs=50, batch_size=1280)
+_ALL_TASKS_EACH_STEP = _ON_SEVIR.model_copy(update={"tasks_per_step": 8})
+
+PRESETS = (
+    _gfm(
+        "tiny",
+        TrainSettings(steps=400, batch_size=16, validate_every=200),
+        store=f"{DEMO}sevir",
+        rate=1e-3,
+        base_width=48,
+    ),
+    _gfm(
+        "radar",
+        TrainSettings(steps=3000, batch_size=32, validate_every=1000, val_samples=640),
+        InContextSettings(tasks=ONE_CHANNEL_TASKS),
+        optimizer="muon",
+    ),
+    *(_gfm(size, _LONG_RUN, _ALL_TASKS_EACH_STEP) for size in ("base", "large")),
+    *(_gfm_paper(name, size, _MASKED_ON_SEVIR) for name, size in PAPER_GFM_SIZES.items()),
+    _gfm_paper("vit", VitSize(width=512, depth=16, heads=8), _ONE_SEVIR_TASK),
+    _gfm_paper("unet", UnetSize(), _ONE_SEVIR_TASK),
+)
