@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import allsky
+from allsky.api.evaluate import evaluate
 from allsky.errors import UserError
 from finetuning import saved_parent, tuning_job
 from labelled import labelled_store
@@ -46,13 +47,13 @@ def cloud_model(curtains, tmp_path_factory):
 )
 def test_the_task_follows_from_the_store(tmp_path, extent, classes, metric, baseline, bar):
     store = labelled_store(tmp_path / "labels.zarr", extent, classes, counts=(16, 2, 9))
-    scores = by_name(allsky.evaluate(trained(store, tmp_path / "run"), store))
+    scores = by_name(evaluate(trained(store, tmp_path / "run"), store))
     assert scores["model", metric] > scores["climatology", metric] + 0.2
     assert scores[baseline, metric] > bar  # these labels are a function of each pixel
 
 
 def test_cloud_scores_are_those_of_the_models_own_predictions(cloud_model, curtains):
-    evaluation, model = allsky.evaluate(cloud_model, curtains), allsky.load(cloud_model)
+    evaluation, model = evaluate(cloud_model, curtains), allsky.load(cloud_model)
     data = allsky.open_store(curtains)
     test = data.isel(chip=(data.split == "test").values)
     chips = torch.tensor(test.chips.sel(channel=list(model.card.channels)).values)
@@ -80,7 +81,7 @@ def test_the_fcn_is_scored_beside_and_all_is_drawn(cli, cloud_model, curtains, t
     result = json.loads(out)
     assert status == 0 and result["synthetic"] and plot.stat().st_size > 10_000
     beside = {s["metric"]: s["value"] for s in result["scores"] if s["method"] == "fcn"}
-    alone = by_name(allsky.evaluate(fcn, curtains))
+    alone = by_name(evaluate(fcn, curtains))
     assert beside == {metric: v for (method, metric), v in alone.items() if method == "model"}
     assert {curve["method"] for curve in result["curves"]} == {"model", "fcn", "climatology"}
 

@@ -8,6 +8,8 @@ import torch
 from torch import nn
 
 import allsky
+from allsky.api.evaluate import evaluate
+from allsky.api.models import import_weights
 from allsky.channels import ABI
 from allsky.errors import UserError
 from allsky.models.folder import weightless_model
@@ -40,7 +42,7 @@ def released(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def imported(released):
-    allsky.import_weights(released[0], released[0].with_name("clouds"))
+    import_weights(released[0], released[0].with_name("clouds"))
     return released[0].with_name("clouds")
 
 
@@ -75,7 +77,7 @@ def test_true_values_give_what_the_authors_calibration_gives_from_radiance(relea
 
 def test_it_is_scored_beside_a_baseline_and_fine_tunes_from_where_it_is(imported, tmp_path):
     store = labelled_store(tmp_path / "clouds.zarr", "curtain", counts=(2, 1, 2))
-    evaluation = allsky.evaluate(imported, store)
+    evaluation = evaluate(imported, store)
     assert {score.method for score in evaluation.scores} == {"model", "climatology"}
     assert any("Split unverified" in note for note in evaluation.notes)
 
@@ -94,7 +96,7 @@ def test_a_missing_tensor_is_named(released, tmp_path, key):
     del content["module"][f"model.{key}"]
     torch.save(content, tmp_path / "cut.pt")
     with pytest.raises(UserError, match=f"lacks {key}"):
-        allsky.import_weights(tmp_path / "cut.pt", tmp_path / "model")
+        import_weights(tmp_path / "cut.pt", tmp_path / "model")
 
 
 def test_the_paper_presets_have_the_authors_sizes():

@@ -2,7 +2,8 @@ from pathlib import Path
 
 import pytest
 
-import allsky
+from allsky.api.evaluate import evaluate
+from allsky.api.sweep import sweep
 from allsky.errors import UserError
 from allsky.models.card import read_card
 from allsky.studies.catalogue import load_study
@@ -27,7 +28,7 @@ def keys(tmp_path_factory):
 
 
 def test_a_parent_is_compared_with_its_own_encoder_from_scratch(keys):
-    summary = allsky.sweep("transfer", keys | {"model.tune": "frozen"})
+    summary = sweep("transfer", keys | {"model.tune": "frozen"})
     tuned, scratch = summary["cells"]
     assert [(c["start"], c["distinct_samples"]) for c in (tuned, scratch)] == [
         ("test", 2),
@@ -37,7 +38,7 @@ def test_a_parent_is_compared_with_its_own_encoder_from_scratch(keys):
     assert cards[0].architecture == cards[1].architecture and cards[0].bands == cards[1].bands
     assert [card.origin[:17] for card in cards] == ["trained from test", "trained from scra"]
     assert [card.recipe["model"]["tune"] for card in cards] == ["frozen", "full"]
-    direct = allsky.evaluate(tuned["model"], keys["data.store"], split="val").scores[0]
+    direct = evaluate(tuned["model"], keys["data.store"], split="val").scores[0]
     assert tuned["model/rmse"] == pytest.approx(direct.value)
     assert f"test {direct.value:.4g}" in summary["findings"][0]
 
@@ -68,4 +69,4 @@ def test_each_distinct_encoder_gets_one_start_from_scratch(keys, tmp_path):
 )
 def test_mistakes_are_named(keys, changes, message):
     with pytest.raises(UserError, match=message):
-        allsky.sweep("transfer", keys | changes)
+        sweep("transfer", keys | changes)

@@ -13,9 +13,11 @@ from allsky.api.progress import Progress, log, silently
 from allsky.api.train import resolve, train
 from allsky.config import flatten, override
 from allsky.errors import UserError
-from allsky.files import absolute, exclusive, home, require_absent, write_text
+from allsky.files import absolute, home, location, require_absent, write_text
+from allsky.locks import exclusive
 from allsky.models.card import read_card
 from allsky.recipes.assemble import plan_run
+from allsky.recipes.presets import load_recipe
 from allsky.recipes.recipe import DEMO, Recipe
 from allsky.store.record import read_finished_record
 from allsky.studies.catalogue import STUDIES, load_study
@@ -25,6 +27,7 @@ from allsky.studies.ledger import Ledger, table, write_csv
 from allsky.studies.prompts import PromptStrategy
 from allsky.studies.running import SearchRun, run_cells
 from allsky.studies.search import Search
+from allsky.studies.transfer import Transfer
 from allsky.tracking.registry import register, registered_tags
 from allsky.tracking.runs import code_version
 
@@ -53,7 +56,7 @@ def sweep(
     name, design = str(recipe.run.name), _with_model(chosen, recipe, on_demo_data, progress)
     folder = storage / name
     parent = model_folder(recipe.train.init_from) if recipe.train.init_from else None
-    records = [read_finished_record(Path(store)) for store in recipe.data.stores]
+    records = [read_finished_record(location(store)) for store in recipe.data.stores]
     fingerprint = "+".join(record.fingerprint for record in records)
     cells = design.cells(recipe)
     synthetic = _check(cells or [Cell({}, recipe)], parent) or any(r.synthetic for r in records)
@@ -106,19 +109,25 @@ def sweep(
 
 
 def _with_model(study: Study, recipe: Recipe, on_demo_data: bool, progress: Progress) -> Design:
-    """A study of one model is given that model's folder."""
-    if not isinstance(design := study.study, PromptStrategy):
+    """A study of given models is given their folders."""
+
+    def demo_model(of: Recipe) -> str:
+        name = f"demo-{digest(of.model_dump(exclude={'run', 'cluster'}))}"
+        here = {"run.name": name, "run.storage": None, "cluster.workers": 0}
+        return train(of, here, progress=progress).folder
+
+    if isinstance(design := study.study, Transfer):
+        parents = design.parents
+        if on_demo_data and not parents:
+            parents = (demo_model(load_recipe("svtoa-tiny", {"data.store": recipe.data.store})),)
+        return design.model_copy(update={"parents": tuple(str(model_folder(p)) for p in parents)})
+    if not isinstance(design, PromptStrategy):
         return design
     model = design.model
     if model is None:
         if not on_demo_data:
             raise UserError("This study scores one model, and trains none. Add study.model=MODEL.")
-        demo = {
-            "run.name": f"demo-{digest(study.recipe.model_dump(exclude={'run', 'cluster'}))}",
-            "run.storage": None,
-            "cluster.workers": 0,
-        }
-        model = train(recipe, demo, progress=progress).folder
+        model = demo_model(study.recipe)
     return design.model_copy(update={"model": str(model_folder(model))})
 
 
@@ -138,9 +147,12 @@ def _check(cells: Sequence[Cell], parent: Path | None) -> bool:
         raise UserError(
             "train.init_from fixes the architecture, so sizes cannot vary. Give one size."
         )
-    kinds = {(c.recipe.model.kind, c.recipe.objective.model_dump_json()): c for c in cells}
+    kinds = {
+        (c.recipe.model.kind, c.recipe.objective.model_dump_json(), c.parent): c for c in cells
+    }
     cards = [
-        read_card(c.model) if c.model else plan_run(c.recipe, parent).card for c in kinds.values()
+        read_card(c.model) if c.model else plan_run(c.recipe, c.parent or parent).card
+        for c in kinds.values()
     ]
     for cell, card in zip(kinds.values(), cards, strict=True):
         if cell.scoring.probe and not card.frames:

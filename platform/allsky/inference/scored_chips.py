@@ -48,6 +48,7 @@ class ScoredChips:
     ) -> Iterator[tuple[np.ndarray, Batch]]:
         """Small batches of these channels, each with its chips' groups."""
         size, names = self.record.counts[self.split], (*CHIP_COORDINATES, *variables)
+        names += ("orbit",) * (self.record.split_rule == "orbit")
         feed = StoredChips(StoreReader(self.store), self.record.counts, places, names)
         total = min(size, self.max_samples or size)
         trained = [box for card in self.cards for box in card.footprints if self.split == "test"]
@@ -64,10 +65,9 @@ class ScoredChips:
         require_samples(self.scored, self.cards[0], self.store)
 
     def _groups(self, batch: Batch) -> np.ndarray:
-        """Chips that are not independent share a group: a day's, or those of a block of ground.
-
-        Curtains along one orbit overlap, and lie on no blocks.
-        """
+        """Chips that are not independent share a group: an orbit's, a day's or a block's."""
+        if "orbit" in batch:
+            return batch["orbit"]
         labels = self.record.labels
         by_day = self.record.split_rule == "date" or (labels and labels.extent == "curtain")
         days = batch["time"].astype("datetime64[D]").astype(np.int64)
