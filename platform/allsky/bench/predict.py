@@ -26,7 +26,7 @@ from allsky.recipes.presets import PRESETS
 from allsky.train.world import local_device
 
 _PRESETS = {"small": "svtoa-tiny", "large": "svtoa-small"}
-_SCAN_PX, _BATCH_TILES, _ROUNDS = 800, 8, 3
+_SCAN_PX, _BATCH_TILES, _ROUNDS = 1000, Request.batch_size, 3
 
 
 def run(race: Race) -> list[Result]:
@@ -67,7 +67,7 @@ def _race(
     out: Path = race.folder / "out.nc"
 
     def ours() -> float:
-        started, request = clock(), Request(task, batch_size=_BATCH_TILES)
+        started, request = clock(), Request(task)
         work = plan_work(race.folder / "model", race.folder / "scan", request)
         tiles = write_prediction(work, out)["tiles"]
         seconds = clock() - started
@@ -75,7 +75,7 @@ def _race(
         return tiles / seconds
 
     @torch.no_grad()
-    def bare(batches: int = 4) -> float:
+    def bare(batches: int = 3) -> float:
         started = clock()
         with fast_linear_layers(local_device()):
             for _ in range(batches):

@@ -11,7 +11,7 @@ from pyproj import CRS
 from scipy.interpolate import make_interp_spline
 
 from allsky.sources.abi_files import FULL_DISK_PX, PIXEL_RAD, Scan
-from allsky.sources.netcdf_frames import Field, _opened, _oriented, locate
+from allsky.sources.netcdf_frames import Field, locate, opened, oriented
 from allsky.sources.scene import SceneReader
 
 LonLat = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
@@ -41,6 +41,8 @@ class Ground:
     """The attributes of a CF grid mapping."""
     landmarks: tuple[float, ...] = ()
     """The positions of a few pixels, if the input gives any."""
+    event: str = ""
+    """Keeps events apart that happen to lie on the same ground."""
 
     @property
     def needs_positions(self) -> bool:
@@ -51,7 +53,7 @@ class Ground:
     def key(self) -> tuple[object, ...]:
         """Equal for images of the same ground."""
         axes = (coordinate.values.tobytes() for coordinate in self.coordinates)
-        return self.shape, self.landmarks, repr(self.mapping), *axes
+        return self.event, self.shape, self.landmarks, repr(self.mapping), *axes
 
     def at(self, rows: np.ndarray, columns: np.ndarray) -> "Ground":
         """The grid of these pixel coordinates, which may lie between pixels or past the edge."""
@@ -106,7 +108,8 @@ def abi_ground(scan: Scan, reader: SceneReader) -> Ground:
     pixel_m, centre = PIXEL_RAD * projection["perspective_point_height"], (FULL_DISK_PX - 1) / 2
     y = (centre - reader.first_row - np.arange(reader.height)) * pixel_m
     x = (reader.first_column + np.arange(reader.width) - centre) * pixel_m
-    return projected(CRS.from_cf(projection), y, x)
+    # Told nothing of the meridian, pyproj searches its database for a fifth of a second.
+    return projected(CRS.from_cf(projection | {"longitude_of_prime_meridian": 0.0}), y, x)
 
 
 def area_ground(area: Any) -> Ground:
@@ -118,8 +121,8 @@ def area_ground(area: Any) -> Ground:
 
 def field_ground(field: Field) -> Ground:
     """A NetCDF variable's own axes and grid mapping, with north up as its rows are read."""
-    with _opened(field.file) as dataset:
-        image = _oriented(dataset, field.name, field.file)
+    with opened(field.file) as dataset:
+        image = oriented(dataset, field.name, field.file)
         if not set(image.dims[-2:]) <= set(image.coords):
             return Ground((field.grid.height, field.grid.width))
         y, x = (image[dimension] for dimension in image.dims[-2:])

@@ -158,11 +158,12 @@ class CurtainMapper:
         self, pixels: Pixels, shape: tuple[int, int], track: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The chip around a window's middle, the track within it, and each profile's quality."""
-        corner = track[CURTAIN_PROFILES // 2].round().astype(int) - CHIP_PX // 2
+        middle = track[CURTAIN_PROFILES // 2].round().astype(int)
+        corner = middle.clip(0, np.subtract(shape, 1)) - CHIP_PX // 2
         (top, left), (bottom, right) = corner.clip(min=0), np.minimum(corner + CHIP_PX, shape)
         seen = pixels.read(int(top), int(bottom))[..., left:right]
         padding = np.transpose([(top, left) - corner, corner + CHIP_PX - (bottom, right)])
-        chip = np.pad(seen, [(0, 0), *padding], constant_values=np.nan)
+        chip = np.pad(seen, [(0, 0), *padding], "symmetric")
         places = (track - corner).astype(np.float32)
 
         under = places.round().astype(int)

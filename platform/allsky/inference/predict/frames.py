@@ -80,9 +80,9 @@ def need_of(card: ModelCard, row: Task, *, example: bool = False) -> Need:
 
 
 def at_time(images: list[Image], at: str, cadence_s: int, option: str) -> list[Image]:
-    """Those of the nearest time, or the latest of each piece of ground."""
+    """For each piece of ground, the image nearest to a time, or else the latest."""
     if at.lower() == "latest":
-        return list({image.ground.key: image for image in sorted(images, key=_time)}.values())
+        return _last_of_each(sorted(images, key=_time))
     try:
         wanted = pd.to_datetime(at, utc=True, format="ISO8601").tz_localize(None).to_datetime64()
     except ValueError:
@@ -93,7 +93,11 @@ def at_time(images: list[Image], at: str, cadence_s: int, option: str) -> list[I
             f"{option} {at}: the task's frames are not all there at that time. They are at times "
             f"from {min(map(_time, images))} to {max(map(_time, images))} UTC."
         )
-    return near
+    return _last_of_each(sorted(near, key=lambda image: -abs(image.time - wanted)))
+
+
+def _last_of_each(images: list[Image]) -> list[Image]:
+    return list({image.ground.key: image for image in images}.values())
 
 
 def _time(image: Image) -> np.datetime64:

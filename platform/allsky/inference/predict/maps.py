@@ -85,7 +85,7 @@ class Mapper:
         bits[: len(judged), : across.length_px] = judged
         quality = across.gather_bits(down.gather_bits(bits, axis=0), axis=1)
         quality = quality[: finished.stop - finished.start, : across.out_length]
-        quality |= mark(np.array(min(ground.shape) < product.tile_px), Quality.PADDED)
+        quality |= mark(min(ground.shape) < product.tile_px, Quality.PADDED)
 
         places = None
         if row.with_positions or (product.solar_zenith and ground.landmarks):

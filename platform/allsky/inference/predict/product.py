@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from enum import IntFlag
 from functools import cached_property
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from pyorbital.astronomy import sun_zenith_angle
 
 from allsky.inference.predict.tiling import Rows
@@ -35,6 +36,10 @@ class Pixels(NamedTuple):
 
     read: Rows
     lon_lat: LonLat
+
+    def open(self) -> AbstractContextManager["Pixels"]:
+        """For an image that holds no file open."""
+        return nullcontext(self)
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,8 +121,8 @@ class Product:
         return mark(outside, Quality.SUN_OUT_OF_RANGE)
 
 
-def mark(where: np.ndarray, flag: Quality) -> np.ndarray:
-    return where * np.uint8(flag)
+def mark(where: ArrayLike, flag: Quality) -> np.ndarray:
+    return np.asarray(where) * np.uint8(flag)
 
 
 def cf_name(text: str) -> str:

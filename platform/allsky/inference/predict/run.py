@@ -122,7 +122,7 @@ def _notes(work: Work, flagged: dict[str, float], gaps: np.ndarray, groups: int)
         assert product.solar_zenith
         low, high = product.solar_zenith
         notes.append(
-            f"Over {share:.1%} of the output, the solar zenith is outside the {low:.0f}–{high:.0f}° "
+            f"In {share:.1%} of the output, the solar zenith is outside the {low:.0f}–{high:.0f}° "
             "that the model trained on."
         )
     if flagged.get(_word(Quality.LINE_UNLIKE_TRAINING)):

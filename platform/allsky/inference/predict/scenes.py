@@ -17,7 +17,7 @@ from allsky.inference.predict.product import Image, Pixels
 from allsky.prepare.scenes import SceneFiles
 from allsky.sources import ground
 from allsky.sources.abi_files import Scan, is_abi_file
-from allsky.sources.bands import Choice, Declaration, choose_bands
+from allsky.sources.bands import Choice, Declaration, Offer, choose_bands, conversion
 from allsky.sources.cf_scenes import CfScene, find_cf_scenes
 from allsky.sources.known_scenes import find_scenes, open_scene
 from allsky.sources.modis_files import Granule, is_modis_file
@@ -152,14 +152,19 @@ def _choices(
         replace(offer, wavelength_um=offer.wavelength_um or by_name.get(offer.variable.lower()))
         for offer in offers
     ]
-    if not declarations and not any(offer.wavelength_um for offer in offers):
+    if not declarations and not any(map(_is_band, offers)):
         return []
-    named = [offer.variable for offer in offers if offer.variable.lower() in by_name]
-    if named and not declarations:
-        choose_bands(offers, sensor, {}, named)  # refuses their units, if it must, by name
     choices = choose_bands(offers, sensor, declarations, ["all"])
     places = match(wanted, [choice.band for choice in choices])
     return [choices[place] for place in places if place is not None]
+
+
+def _is_band(offer: Offer) -> bool:
+    try:
+        conversion(offer.unit, offer.variable)
+    except UserError:
+        return False
+    return offer.wavelength_um is not None
 
 
 @contextmanager

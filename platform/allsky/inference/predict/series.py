@@ -1,8 +1,7 @@
 """Series of frames, from a user's NetCDF or from SEVIR, as the input of a model of frames."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import groupby
 from pathlib import Path
@@ -130,9 +129,10 @@ def _from_netcdf(paths: Paths, need: Need, renamed: Mapping[str, str]) -> list[I
             pixels = Pixels(partial(_read_frames, sample), partial(ground.field_lon_lat, field))
             if field.file not in grounds:
                 grounds[field.file] = ground.field_ground(field).marked(pixels.lon_lat)
-            opener = partial(nullcontext, pixels)
             synthetic = any(field.synthetic for field, _ in sample)
-            images.append(Image(files[0].stem, time, grounds[field.file], opener, files, synthetic))
+            images.append(
+                Image(files[0].stem, time, grounds[field.file], pixels.open, files, synthetic)
+            )
     return images
 
 
@@ -171,6 +171,18 @@ def _from_sevir(paths: Paths, need: Need, side_px: int, ids: Sequence[str]) -> l
     ]
 
 
+def event_axes(lon: float, lat: float, side_px: int) -> tuple[np.ndarray, np.ndarray]:
+    """y and x in metres, from the mean of two corners' degrees, which is not quite the centre."""
+    projection, half_m = Proj(_SEVIR_PROJECTION), np.array([-0.5, 0.5]) * _SEVIR_SIDE_M
+    centre = position = np.array(projection(lon, lat))
+    for _ in range(4):
+        x, y = centre[:, None] + half_m
+        corners = np.array(projection(x, y, inverse=True))
+        centre = centre + position - projection(*corners.mean(axis=1))
+    offsets_m = ((np.arange(side_px) + 0.5) / side_px - 0.5) * _SEVIR_SIDE_M
+    return centre[1] - offsets_m, centre[0] + offsets_m
+
+
 @dataclass(frozen=True, eq=False)
 class _Event:
     """One tile, with each sensor resized from its own resolution as in training."""
@@ -179,25 +191,18 @@ class _Event:
     need: Need
     side_px: int
 
-    def _axes(self) -> tuple[np.ndarray, np.ndarray]:
-        """An event's position is the mean of two corners' degrees, which is not quite its centre."""
-        projection, half_m = Proj(_SEVIR_PROJECTION), np.array([-0.5, 0.5]) * _SEVIR_SIDE_M
-        centre = position = np.array(projection(self.event.lon, self.event.lat))
-        for _ in range(4):
-            corners = np.array(projection(*(centre[:, None] + half_m), inverse=True))
-            centre = centre + position - projection(*corners.mean(axis=1))
-        offsets_m = ((np.arange(self.side_px) + 0.5) / self.side_px - 0.5) * _SEVIR_SIDE_M
-        return centre[1] - offsets_m, centre[0] + offsets_m
-
     def _lon_lat(self, rows: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        y, x = self._axes()
+        y, x = event_axes(self.event.lon, self.event.lat, self.side_px)
         return Proj(_SEVIR_PROJECTION)(x[columns.astype(int)], y[rows.astype(int)], inverse=True)
 
     def samples(self) -> Iterator[Image]:
         event, where = self.event, ground.Ground((self.side_px, self.side_px))
         if np.isfinite([event.lon, event.lat]).all():
-            where = ground.projected(Proj(_SEVIR_PROJECTION).crs, *self._axes())
+            where = ground.projected(
+                Proj(_SEVIR_PROJECTION).crs, *event_axes(event.lon, event.lat, self.side_px)
+            )
             where = where.marked(self._lon_lat)
+        where = replace(where, event=event.id)
         # Frames count by their five-minute slots, as in a store.
         slots = {name: place_frames(images.minutes) for name, images in event.images.items()}
         start = np.datetime64(event.time, "s")
@@ -213,8 +218,8 @@ class _Event:
             ]
             name, frame = frames[[offset for _, offset in self.need.slots].index(0)]
             time = start + np.timedelta64(round(60 * event.images[name].minutes[frame]), "s")
-            opener = partial(nullcontext, Pixels(partial(self._read, frames), self._lon_lat))
-            yield Image(event.id, time, where, opener, event.files, event.synthetic)
+            pixels = Pixels(partial(self._read, frames), self._lon_lat)
+            yield Image(event.id, time, where, pixels.open, event.files, event.synthetic)
 
     def _read(self, frames: Sequence[tuple[str, int]], top: int, bottom: int) -> np.ndarray:
         stored = _stored_frames(self)

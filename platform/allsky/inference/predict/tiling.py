@@ -89,22 +89,28 @@ class Tiling:
 
 
 def strips(read: Rows, down: Tiling, across: Tiling, rows: Sequence[int]) -> Iterator[np.ndarray]:
-    """Consecutive rows of tiles, padded with NaN. Each row of pixels is read once."""
+    """Consecutive rows of tiles. Each row of pixels is read once.
+
+    Padding mirrors the image: a gap in its place would shift the whole tile's output.
+    """
     held = np.empty((0, 0, 0), np.float32)
     first = end = down.starts[rows[0]]
     last = min(down.length_px, down.starts[rows[-1]] + down.tile_px)
     for top in (down.starts[row] for row in rows):
         if end < min(last, top + down.tile_px):
-            bottom = max(top + down.tile_px, end + _LEAST_READ_PIXELS // across.length_px)
-            fresh = read(end, min(last, bottom))
-            kept, end = held[:, top - first : end - first], end + fresh.shape[1]
-            height = (down.padded_px if end == down.length_px else end) - top
-            held, first = np.empty((len(fresh), height, across.padded_px), np.float32), top
-            held[:, end - top :] = held[:, :, across.length_px :] = np.nan
-            if kept.size:
-                held[:, : kept.shape[1]] = kept
-            held[:, kept.shape[1] : end - top, : across.length_px] = fresh
-        yield held[:, top - first : top - first + down.tile_px]
+            bottom = min(
+                last, max(top + down.tile_px, end + _LEAST_READ_PIXELS // across.length_px)
+            )
+            kept, fresh = held[:, top - first :], read(end, bottom)
+            held = np.concatenate([kept, fresh], axis=1) if kept.size else fresh
+            first, end = top, bottom
+        strip = held[:, top - first : top - first + down.tile_px]
+        below, beside = down.tile_px - strip.shape[1], across.padded_px - across.length_px
+        yield (
+            np.pad(strip, [(0, 0), (0, below), (0, beside)], "symmetric")
+            if below or beside
+            else strip
+        )
 
 
 def blend_across(
