@@ -43,6 +43,8 @@ def _panel(chart: Chart, y: str) -> Panel:
             series.append(Series(label, means.index, means, colour(number)))
         series.append(Series(label, places, cells[y], colour(number), "dots", interval))
     metric, _, task = y.partition("/")
+    if metric == "model":  # a method and its score, and not a score and its task
+        metric, task = task, ""
     return Panel(
         chart.x,
         metric_words(metric),

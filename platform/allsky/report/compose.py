@@ -19,7 +19,7 @@ from allsky.report.words import plural
 from allsky.tracking.archive import Archive
 
 _MOST_CONTESTS = 20
-_OPEN_CONTESTS = 3
+_OPEN_PARTS = 2
 
 
 def compose(
@@ -30,7 +30,7 @@ def compose(
 ) -> Document:
     archive = Archive()
     records = choose(archive.runs(), names)
-    runs = read_runs(archive, {n: r for n, r in records.items() if not is_study(r)}, progress)
+    runs = read_runs(archive, records, progress)
     studies = [read_study(archive, n, r) for n, r in records.items() if is_study(r)]
     by_loss, by_score = leagues(runs), contests(runs)
     colours = _colours(by_loss, by_score)
@@ -38,13 +38,16 @@ def compose(
     leaders = [contest.entries[0].run for contest in by_score]
     for league in by_loss:
         leaders += league.runs[: 1 if league.comparable else None]
+    curves: list[tuple[League, list[Block]]] = [
+        (league, [*training_plots(league, colours, len(runs), price_per_hour)])
+        for league in by_loss
+    ]
     sections: dict[str, Sequence[Block]] = {
         "Runs": [run_table(league, price_per_hour) for league in by_loss],
         "Scores": _scores(by_score, colours) if runs else [],
         "Training": [
-            plot
-            for league in by_loss
-            for plot in training_plots(league, colours, len(runs), price_per_hour)
+            Part(league.title, plots, folded=number >= _OPEN_PARTS)
+            for number, (league, plots) in enumerate(pair for pair in curves if pair[1])
         ],
         "Studies": [study_part(study) for study in studies],
         "Galleries": gallery_parts(archive, list(dict.fromkeys(leaders)), most_galleries),
@@ -55,7 +58,7 @@ def compose(
     finding, others = findings(by_score, by_loss, studies)
     return Document(
         title=listing(names, most=3) or "All runs",
-        summary=plural(len(runs), "run") + f": {states}" * bool(runs),
+        summary=f"{plural(len(runs), 'run')}: {states}" if runs else "no runs yet",
         finding=finding,
         other_findings=others,
         synthetic=any(part.synthetic for part in (*runs, *studies, *by_score)),
@@ -83,7 +86,7 @@ def _scores(by_score: Sequence[Contest], colours: dict[Run, str]) -> list[Block]
     if (more := len(by_score) - _MOST_CONTESTS) > 0:
         notes.append(f"{plural(more, 'more evaluation')} of fewer runs are only in the export.")
     parts = [
-        contest_part(contest, colours, folded=number >= _OPEN_CONTESTS)
+        contest_part(contest, colours, folded=number >= _OPEN_PARTS)
         for number, contest in enumerate(by_score[:_MOST_CONTESTS])
     ]
     return [Notes(notes), *parts] if len(parts) > 1 else [*parts]

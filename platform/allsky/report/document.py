@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from allsky.pictures import Picture
 from allsky.report.plots import Plot
 from allsky.report.words import number
@@ -66,6 +68,11 @@ class Gallery:
     synthetic: bool = False
     times: Sequence[str] = ()
     """If given, the strips are the frames of a loop, and these name them."""
+
+    @property
+    def has_gaps(self) -> bool:
+        images = (image for strip in self.picture.strips for image in strip.images.values())
+        return any(np.isnan(image).any() for image in images)
 
     def as_one_picture(self) -> Picture:
         """For paper, a loop is laid out with time from left to right."""

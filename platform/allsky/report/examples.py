@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from allsky.channels import locate, nearest
+from allsky.channels import DAY_ZENITH_DEGREES, locate, nearest
 from allsky.inference.reconstruction import MASK_RATIO
 from allsky.models.chip_model import ChipModel, pixel_mask
 from allsky.models.folder import load_model
@@ -17,14 +17,13 @@ from allsky.objectives.frames import FrameDecoder
 from allsky.objectives.masked_image import draw_masks
 from allsky.pictures import Picture, Strip
 from allsky.report.document import Gallery
-from allsky.schedule import fixed_rows
+from allsky.schedule import fixed_rows, select
 from allsky.store.arrays import StoreReader
 from allsky.store.feeds import StoredChips
 from allsky.store.record import read_record
 from allsky.store.windows import Windows
 from allsky.tasks import Slot, Task
 
-_CHIPS = 2
 _WAVELENGTHS_UM = (0.86, 11.0)
 _CANDIDATES = 16
 _MOST_TASKS = 12
@@ -44,8 +43,11 @@ def examples(folder: Path, store: Path) -> list[Gallery]:
 def _of_chips(model: ChipModel, store: Path) -> Iterator[Gallery]:
     card, record = model.card, read_record(store)
     places = locate(card.bands, record.bands, f"The store {store}")
-    rows = fixed_rows(0, min(_CHIPS, record.counts["val"]), record.counts["val"])
-    batch = StoredChips(StoreReader(store), record.counts, places).read("val", rows)
+    rows = fixed_rows(0, min(_CANDIDATES, record.counts["val"]), record.counts["val"])
+    stored = StoredChips(StoreReader(store), record.counts, places, ("solar_zenith",))
+    batch = stored.read("val", rows)
+    # The highest sun and the lowest.
+    batch = select(batch, np.argsort(batch["solar_zenith"], kind="stable")[[0, -1]])
     chips = decode(batch["chips"], _CPU)
     mask = torch.tensor(draw_masks(batch["key"], MASK_RATIO))
     images = {
@@ -54,20 +56,24 @@ def _of_chips(model: ChipModel, store: Path) -> Iterator[Gallery]:
         "true": chips,
     }
     bands = [band for um in _WAVELENGTHS_UM if (band := nearest(card.bands, um)) is not None]
-    for chip in range(len(chips)):
+    for chip, zenith in enumerate(batch["solar_zenith"]):
+        lit = [b for b in bands if not (card.bands[b].reflective and zenith >= DAY_ZENITH_DEGREES)]
         strips = [
             Strip(
                 card.channels[band],
                 card.units[band],
                 {caption: image[chip, band].numpy() for caption, image in images.items()},
             )
-            for band in bands or [0]
+            for band in lit or [0]
         ]
         caption = (
-            f"Validation chip {chip + 1}, with {MASK_RATIO:.0%} hidden. The reconstruction is the "
+            f"A validation chip, with {MASK_RATIO:.0%} hidden. The reconstruction is the "
             "model's raw output, with nothing pasted back."
         )
-        yield Gallery(f"chip {chip + 1}", Picture("chips", strips), caption, card.synthetic)
+        light = (
+            "" if np.isnan(zenith) else ", by day" if zenith < DAY_ZENITH_DEGREES else ", by night"
+        )
+        yield Gallery(f"chip {chip + 1}{light}", Picture("chips", strips), caption, card.synthetic)
 
 
 def _of_task(model: FrameModel, task: Task, store: Path) -> Iterator[Gallery]:

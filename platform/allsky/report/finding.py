@@ -13,6 +13,10 @@ from allsky.report.studies import BUDGET_FACTORS, StudyResult
 from allsky.report.words import count, metric_words, number, plural, rough
 
 _MOST_OTHERS = 5
+_MOST_SENTENCES = 3
+
+Challengers = dict[str, tuple[str, Score]]
+"""For each task, the name and score of the best among some others."""
 
 
 def findings(
@@ -27,14 +31,15 @@ def findings(
     alone = [_by_scores(contest) for contest in contests if len(contest.entries) == 1]
     for league in leagues:
         if not set(league.ranked) <= scored:
-            (rivals if len(league.ranked) > 1 else alone).append(_by_loss(league))
+            sentence = _labelled(_by_loss(league), league.synthetic)
+            (rivals if len(league.ranked) > 1 else alone).append(sentence)
     told: list[Sentence] = [
-        [Name(study.name), f": {study.findings.sentences[0]}"]
+        _labelled([Name(study.name), f": {' '.join(said[:_MOST_SENTENCES])}"], study.synthetic)
         for study in studies
-        if study.findings.sentences and not study.findings.ranked
+        if (said := study.findings.sentences) and not study.findings.ranked
     ]
     best = [*rivals, *told, *alone] or [_no_ranking(leagues)]
-    sizes = [_next_size(study) for study in studies if study.law]
+    sizes = [_labelled(_next_size(study), study.synthetic) for study in studies if study.law]
     sizes = sizes or [["No scaling law is fitted here, so the size to train next is unknown."]]
     return [best[0], sizes[0]], [*best[1:], *sizes[1:]][:_MOST_OTHERS]
 
@@ -45,49 +50,57 @@ def _no_ranking(leagues: Sequence[League]) -> Sentence:
     return ["No run has finished with a validation loss, so none is best yet."]
 
 
+def _labelled(sentence: Sentence, synthetic: bool) -> Sentence:
+    return ["SYNTHETIC: "] * synthetic + sentence
+
+
 def _by_scores(contest: Contest) -> Sentence:
-    best, tasks, how = contest.entries[0].run, contest.headlines, contest.evaluation
     own, rivals, baselines = {}, {}, {}
-    for task, metric in tasks.items():
+    for task, metric in contest.headlines.items():
         first, *others = contest.models(task)
         own[task] = first.scores[metric]
         for rows, found in ((others, rivals), (contest.baselines(task), baselines)):
             if known := [(row.label, row.scores[metric]) for row in rows if metric in row.scores]:
                 found[task] = max(known, key=lambda pair: merit(pair[1]))
-    where = f"on the {how.split} split"
-    field = f"of {len(contest.entries)} runs {where}"
+    place = f"is the best of {len(contest.entries)} runs" if rivals else "was scored"
+    verdict = (_on_one_task if len(own) == 1 else _on_many_tasks)(own, rivals, baselines)
+    text = f" {place} on the {contest.evaluation.split} split. {verdict}"
+    return _labelled([Name(contest.entries[0].run.name), text], contest.synthetic)
 
-    if len(tasks) == 1:
-        ((task, score),) = own.items()
-        measured = f"{metric_words(score.metric)} {number(score.value)}"
-        text = f" is the best {field} at {task}, with {measured}."
-        text = text if rivals else f" scores {measured} at {task}, {where}."
-        if rivals:
-            label, theirs = rivals[task]
-            text += f" Its lead over {label} ({number(theirs.value)}) {_margin(score, theirs)}."
-        if baselines:
-            label, theirs = baselines[task]
-            verb = "beats" if merit(score) > merit(theirs) else "does not beat"
-            within = ", but within the intervals" * (verb == "beats" and not apart(score, theirs))
-            text += f" It {verb} the best baseline, {label} ({number(theirs.value)}){within}."
-        return [Name(best.name), text]
 
-    def wins(others: dict[str, tuple[str, Score]]) -> tuple[int, int]:
-        won = [task for task, (_, s) in others.items() if merit(own[task]) > merit(s)]
-        return len(won), sum(bool(apart(own[task], others[task][1])) for task in won)
-
-    text = f" was scored on {len(tasks)} tasks, {where}."
+def _on_one_task(own: dict[str, Score], rivals: Challengers, baselines: Challengers) -> str:
+    ((task, score),) = own.items()
+    text = f"Its {metric_words(score.metric)} is {number(score.value)}."
     if rivals:
-        led, clear = wins(rivals)
-        text = f" is the best {field}. It leads on {led} of {len(tasks)} tasks"
-        text += (
-            f", and on {clear or 'none'} of those by more than the 95% intervals." if led else "."
-        )
+        label, theirs = rivals[task]
+        text += f" Its lead over {label} ({number(theirs.value)}) {_margin(score, theirs)}."
     if baselines:
-        led, clear = wins(baselines)
-        text += f" It beats every baseline on {led} of {plural(len(baselines), 'task')}"
-        text += f" ({clear or 'none'} outside the intervals)." if led else "."
-    return [Name(best.name), text]
+        label, theirs = baselines[task]
+        named = f"the best baseline, {label} ({number(theirs.value)})"
+        if merit(score) > merit(theirs):
+            text += f" It beats {named}, by a margin that {_margin(score, theirs)}."
+        else:
+            text += f" It does not beat {named}."
+    return text
+
+
+def _on_many_tasks(own: dict[str, Score], rivals: Challengers, baselines: Challengers) -> str:
+    claims, clear = [], []
+    for others, verb, noun in (
+        (rivals, "leads", "lead"),
+        (baselines, "beats every baseline", "win over the baselines"),
+    ):
+        won = [task for task, (_, theirs) in others.items() if merit(own[task]) > merit(theirs)]
+        claims += [f"{verb} on {len(won)} of {plural(len(others), 'task')}"] * bool(others)
+        if outside := sum(bool(apart(own[task], others[task][1])) for task in won):
+            clear.append(f"its {noun} on {outside}")
+    by = " or ".join(dict.fromkeys(metric_words(s.metric.partition("_")[0]) for s in own.values()))
+    margins = (
+        f"Outside the 95% intervals: {' and '.join(clear)}."
+        if clear
+        else "No margin in its favour is outside the 95% intervals."
+    )
+    return f"In {by} it {', and '.join(claims)}. {margins}" if claims else ""
 
 
 def _margin(first: Score, second: Score) -> str:
@@ -120,7 +133,7 @@ def _by_loss(league: League) -> Sentence:
             f" That is {lead:.1%} below {theirs[0].name}, but with one seed there is no interval "
             "to tell it from chance."
             if len(ours) == len(theirs) == 1
-            else f" Its lead over {theirs[0].name} has too few seeds for intervals."
+            else " There are too few seeds to give its lead an interval."
         )
     elif first.value >= second.value:
         verdict = f" Averaged over seeds, though, the settings of {theirs[0].name} do better."
@@ -144,11 +157,13 @@ def _next_size(study: StudyResult) -> Sentence:
     best = study.optima[0]
     size, samples = best.parameters, best.samples
     if not (study.law.determined and size.value and samples.value):
-        return [f"{study.name} cannot tell the size to train next. {study.law.doubts[0]}"]
-    interval = f" (95%: {count(size.low)} to {count(size.high)})" if size.low and size.high else ""
+        why = "".join(study.law.doubts[:1])
+        return [f"The study {study.name} cannot tell the size to train next. {why}"]
+    interval = f"; 95%: {count(size.low)} to {count(size.high)}" if size.low and size.high else ""
     return [
         "Next, train about ",
         Name(f"{count(size.value)} parameters"),
-        f"{interval} on {count(samples.value)} samples: by the law of {study.name}, the best use "
-        f"of {rough(best.flops)} FLOPs, {BUDGET_FACTORS[0]} times its largest run.",
+        f" (without the head{interval}) on {count(samples.value)} samples. By the law of "
+        f"{study.name}, that is the best use of {BUDGET_FACTORS[0]} times the compute of its "
+        f"largest run, or {rough(best.flops)} FLOPs.",
     ]

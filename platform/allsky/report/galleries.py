@@ -15,13 +15,15 @@ from allsky.tracking.registry import fetch
 MAX_PARAMETERS = 400_000_000
 """A larger model is not loaded to make pictures."""
 
+_OPEN_GALLERIES = 2
+
 
 def gallery_parts(archive: Archive, runs: Sequence[Run], most: int) -> list[Part]:
     """For the first runs that have anything to show."""
     parts: list[Part] = []
     for run in runs:
         if len(parts) < most and (blocks := _evaluated(archive, run) or _made(archive, run)):
-            parts.append(Part(run.name, blocks))
+            parts.append(Part(run.name, blocks, folded=len(parts) >= _OPEN_GALLERIES))
     return parts
 
 

@@ -99,6 +99,10 @@ def _sizes(law: Law, shown: pd.DataFrame, across: str) -> Iterator[Series]:
         yield Series(label, fitted[across], fitted["loss"], colour, "dots")
 
 
+def _span(values: pd.Series, form: str) -> str:
+    return " to ".join(dict.fromkeys(format(end, form) for end in (values.min(), values.max())))
+
+
 def _caption(law: Law, shown: pd.DataFrame) -> str:
     lines = [] if law.determined else ["THESE POINTS CANNOT DETERMINE THE LAW."]
     lines.append(
@@ -108,9 +112,8 @@ def _caption(law: Law, shown: pd.DataFrame) -> str:
     if "distinct_samples" in law.rows:
         distinct = shown["distinct_samples"]
         epochs = (shown["samples"] / distinct).dropna()
-        pools = " to ".join(dict.fromkeys(f"{n:,.0f}" for n in (distinct.min(), distinct.max())))
         lines.append(
-            f"{epochs.min():.3g} to {epochs.max():.4g} epochs of {pools} distinct samples."
+            f"{_span(epochs, '.3g')} epochs of {_span(distinct, ',.0f')} distinct samples."
         )
     if law.R:
         lines.append(f"Repeats count for less (R = {law.R.value:.3g}): a curve per data set.")

@@ -19,7 +19,7 @@ from allsky.pictures import Strip
 from allsky.report.document import Document, Gallery, Name
 from allsky.report.export import file_stem
 from allsky.report.figures import heading
-from allsky.report.plots import Plot, Series
+from allsky.report.plots import Plot, Series, pale
 from allsky.report.scales import Scale, scale_for
 from allsky.report.tables import as_csv, as_latex
 
@@ -68,7 +68,13 @@ def _numbers(values: ArrayLike) -> list[float | None]:
 
 def _series_data(series: Series) -> dict[str, Any]:
     interval = series.interval and [_numbers(side) for side in series.interval]
-    return vars(series) | {"x": _numbers(series.x), "y": _numbers(series.y), "interval": interval}
+    colour = pale(series.colour) if series.mark == "faint" else series.colour
+    return vars(series) | {
+        "x": _numbers(series.x),
+        "y": _numbers(series.y),
+        "interval": interval,
+        "colour": colour,
+    }
 
 
 def _plot_data(plot: Plot) -> dict[str, Any]:

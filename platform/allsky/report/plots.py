@@ -9,6 +9,7 @@ from typing import Literal
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex, to_rgb
 from matplotlib.figure import Figure
 from matplotlib.ticker import AutoLocator, FuncFormatter, LogLocator, NullFormatter
 from numpy.typing import ArrayLike
@@ -20,9 +21,12 @@ PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6
 """The first six are Okabe and Ito's, which colour-blind readers can tell apart."""
 GREYS = ("#3d3d3d", "#8a8a8a", "#b5b5b5", "#5f7078")
 
-Mark = Literal["line", "dashes", "dots", "joined", "joined dashes", "crosses", "stars", "bars"]
+Mark = Literal[
+    "line", "faint", "dashes", "dots", "joined", "joined dashes", "crosses", "stars", "bars"
+]
 _FORMATS = {
     "line": "-",
+    "faint": "-",
     "dashes": "--",
     "dots": "o",
     "joined": "o-",
@@ -47,6 +51,7 @@ class Series:
     """Lows and highs: a band around a plain line, and else bars."""
     shown: bool = True
     """If not, the page has it switched off, and files leave it out."""
+    in_legend: bool = True
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,7 @@ class Panel:
     title: str = ""
     log_x: bool = False
     log_y: bool = False
+    from_zero: bool = False
     y_range: tuple[float, float] | None = None
     categories: Sequence[str] = ()
     """The names of x = 0, 1, 2 and so on."""
@@ -89,6 +95,12 @@ def colour(number: int) -> str:
     return PALETTE[number % len(PALETTE)]
 
 
+def pale(strong: str) -> str:
+    """Opaque, since many translucent lines add up to a dark one."""
+    red, green, blue = (0.68 + 0.32 * part for part in to_rgb(strong))
+    return to_hex((red, green, blue))
+
+
 def spans_decades(values: ArrayLike) -> bool:
     """Whether a logarithmic axis suits them."""
     array = np.asarray(values, float)
@@ -96,9 +108,9 @@ def spans_decades(values: ArrayLike) -> bool:
     return bool(array.size and 0 < _LOGARITHMIC_FROM_RATIO * array.min() <= array.max())
 
 
-def dodged(places: ArrayLike, number: int, count: int) -> np.ndarray:
-    """One of several series at the same categories, moved so that their bars stay apart."""
-    return np.asarray(places, float) + (number - (count - 1) / 2) * min(0.16, 0.7 / count)
+def dodged(places: ArrayLike, number: int, count: int, gap: float = 0.16) -> np.ndarray:
+    """One of several series at the same places, moved so that their bars stay apart."""
+    return np.asarray(places, float) + (number - (count - 1) / 2) * gap * min(1, 4.5 / count)
 
 
 def draw_plot(plot: Plot, file: Path) -> None:
@@ -114,10 +126,12 @@ def draw_plot(plot: Plot, file: Path) -> None:
         axes = figure.add_subplot(rows, columns, number)
         _draw_panel(axes, panel)
         # Not through the lines' own labels: matplotlib hides those that begin with "_".
-        shown = [series for series in panel.series if series.shown]
-        for series in shown:
-            entries.setdefault(series.label, _draw_series(axes, series))
-    entries.pop("", None)
+        for series in (series for series in panel.series if series.shown):
+            line = _draw_series(axes, series)
+            if series.label and series.in_legend and series.mark != "faint":
+                entries.setdefault(series.label, line)
+        if panel.y_range or panel.from_zero:
+            axes.set_ylim(panel.y_range or (0, None))
     if entries:
         labels = [_plain(textwrap.fill(label, 30)) for label in entries]
         figure.legend(
@@ -143,8 +157,6 @@ def _draw_panel(axes: Axes, panel: Panel) -> None:
             axis.set_major_locator(LogLocator(subs=subs) if ratio > 4 else AutoLocator())
             axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
             axis.set_minor_formatter(NullFormatter())
-    if panel.y_range:
-        axes.set_ylim(panel.y_range)
     if names := panel.categories:
         slanted = {"rotation": 40, "ha": "right"} if sum(map(len, names)) > 30 else {}
         axes.set_xticks(range(len(names)), map(_plain, names), fontsize=8, **slanted)
@@ -157,6 +169,8 @@ def _draw_series(axes: Axes, series: Series) -> object:
     x, y = np.asarray(series.x, float), np.asarray(series.y, float)
     size = {"stars": 11, "bars": 9}.get(series.mark, 4)
     (line,) = axes.plot(x, y, _FORMATS[series.mark], color=series.colour, ms=size, lw=1.2)
+    if series.mark == "faint":
+        line.set(color=pale(series.colour), lw=0.7)
     if series.interval:
         low, high = np.array(series.interval, float)
         if series.mark in ("line", "dashes"):

@@ -12,7 +12,7 @@ from allsky.report.words import count, rough
 
 
 def run_table(league: League, price_per_hour: float | None) -> Table:
-    keys = differing_settings(league.runs)
+    keys = _differing_settings(league.runs)
     columns = [
         Column("Run"),
         Column("State"),
@@ -42,7 +42,7 @@ def run_table(league: League, price_per_hour: float | None) -> Table:
         ]
         rows.append(
             [
-                Cell(run.name),
+                Cell(league.label(run)),
                 Cell(run.state, style=run.state),
                 Cell(run.metric("val_loss"), style="best" * (run is best)),
                 *(Cell(_brief(run, key)) for key in keys),
@@ -54,7 +54,7 @@ def run_table(league: League, price_per_hour: float | None) -> Table:
     return table.without_empty_columns()
 
 
-def differing_settings(runs: Sequence[Run]) -> list[str]:
+def _differing_settings(runs: Sequence[Run]) -> list[str]:
     """One that only some kinds of model have does not differ for that alone."""
     values: dict[str, set[str]] = {}
     for run in runs:
@@ -73,13 +73,15 @@ def _brief(run: Run, key: str) -> float | str | None:
             return {None: "unset", True: "yes", False: "no"}[value]
         case int() | float() if math.isfinite(value):
             return value
+        case []:
+            return "none"
         case [{"name": _}, *_]:
             return ", ".join(row["name"] for row in value)
     return run.settings[key]
 
 
 def _typical(run: Run, metric: str) -> float | None:
-    return float(np.median(run.curves[metric].values)) if metric in run.curves else None
+    return float(np.mean(run.curves[metric].values)) if metric in run.curves else None
 
 
 def _note(run: Run) -> str | None:
@@ -92,10 +94,12 @@ def _caption(league: League) -> str:
     if not league.comparable:
         terms = "These differ in their data or in what their loss measures, and are not ranked."
     elif fingerprint := league.runs[0].record.tags.get("data_fingerprint"):
-        terms = f"Data {fingerprint[:8]}."
+        most = league.runs[0].setting("train.val_samples")
+        what = f"Loss on {most:,} validation samples at most, of data" if most else "Data"
+        terms = f"{what} {fingerprint[:8]}."
     else:
         terms = ""
-    if len(league.runs) > 1:
+    if _differing_settings(league.runs):
         terms += " Only the settings that differ are shown."
     if any(run.state != "finished" and run.metric("val_loss") for run in league.runs):
         terms += " A run that has not finished shows its latest loss, and is not ranked."

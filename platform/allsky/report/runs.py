@@ -25,6 +25,7 @@ _LOSS_IS_OF = (
     "model.image_px",
     "objective.tasks",
     "objective.resampling",
+    "objective.class_weights",
     "train.val_samples",
 )
 
@@ -45,6 +46,7 @@ class Run:
     record: RunRecord
     name: str
     """No other in the report has it."""
+    study: str | None
     curves: dict[str, Curve]
     evaluations: dict[str, Evaluation]
 
@@ -61,11 +63,11 @@ class Run:
 
     @cached_property
     def settings(self) -> dict[str, str]:
-        """Those that are set. A study's labels repeat them, and `run.*` only names a place."""
+        """But for its name and place, and a study's labels, which repeat them."""
         return {
             key: value
             for key, value in sorted(self.record.parameters.items())
-            if not key.startswith(("run.", "cell."))
+            if not key.startswith(("run.name", "run.storage", "cell."))
         }
 
     def setting(self, key: str) -> Any:
@@ -125,10 +127,20 @@ class League:
     def synthetic(self) -> bool:
         return any(run.synthetic for run in self.runs)
 
+    @cached_property
+    def study(self) -> str | None:
+        """The one that all of its runs are cells of."""
+        studies = {run.study for run in self.runs}
+        return studies.pop() if len(studies) == 1 else None
+
+    def label(self, run: Run) -> str:
+        """Under the league's title."""
+        return run.name.removeprefix(f"{self.study}/") if self.study else run.name
+
     @property
     def title(self) -> str:
-        if not self.comparable:
-            return "Runs whose losses do not compare"
+        if self.study or not self.comparable:
+            return self.study or "Runs whose losses do not compare"
         presets = dict.fromkeys(p for run in self.runs if (p := run.settings.get("preset")))
         stores = " + ".join(PurePosixPath(store).name for store in self.runs[0].stores)
         what = listing(presets, most=2) or "Runs that train nothing"
@@ -152,16 +164,32 @@ def leagues(runs: Sequence[Run]) -> list[League]:
     return found
 
 
+def _short_names(records: Sequence[RunRecord]) -> dict[str, str]:
+    """By id. A cell's name leaves out the labels that all cells of its study share."""
+    shared: dict[str, set[str]] = {}
+    for record in records:
+        if record.parent_id:
+            labels = {word for word in record.name.split(" ") if "=" in word}
+            shared[record.parent_id] = shared.get(record.parent_id, labels) & labels
+    return {
+        record.id: " ".join(
+            word
+            for word in record.name.split(" ")
+            if word not in shared.get(record.parent_id or "", ())
+        )
+        or record.name
+        for record in records
+    }
+
+
 def choose(records: Sequence[RunRecord], names: Sequence[str]) -> dict[str, RunRecord]:
     """The runs and studies that are named, with the studies' cells, by names that differ.
 
     A name may be a run's id, or a pattern such as `radar-*`. No name at all means everything.
     """
-    parents = {record.id: record.name for record in records}
+    short = _short_names(records)
     titles = {
-        record.id: f"{parents[record.parent_id]}/{record.name}"
-        if record.parent_id in parents
-        else record.name
+        record.id: "/".join(short[key] for key in (record.parent_id, record.id) if key in short)
         for record in records
     }
     ids = set() if names else set(titles)
@@ -183,7 +211,7 @@ def choose(records: Sequence[RunRecord], names: Sequence[str]) -> dict[str, RunR
         )
     # With one study and nothing else, its name would only lengthen every row.
     if len({record.parent_id or record.id for record in chosen}) == 1:
-        titles = parents
+        titles = short
     repeats = Counter(titles[record.id] for record in chosen)
     return {
         titles[record.id] + f" ({record.id[:6]})" * (repeats[titles[record.id]] > 1): record
@@ -194,10 +222,12 @@ def choose(records: Sequence[RunRecord], names: Sequence[str]) -> dict[str, RunR
 def read_runs(
     archive: Archive, records: dict[str, RunRecord], progress: Callable[[int, int], None]
 ) -> list[Run]:
+    """All but the studies themselves."""
+    studies = {record.id: name for name, record in records.items() if is_study(record)}
     runs = []
     for name, record in records.items():
-        runs.append(
-            Run(record, name, read_curves(archive, record), read_evaluations(archive, record))
-        )
-        progress(len(runs), len(records))
+        if record.id not in studies:
+            curves, evaluations = read_curves(archive, record), read_evaluations(archive, record)
+            runs.append(Run(record, name, studies.get(record.parent_id or ""), curves, evaluations))
+            progress(len(runs), len(records) - len(studies))
     return runs

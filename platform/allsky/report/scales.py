@@ -50,7 +50,9 @@ def scale_for(*strips: Strip) -> Scale:
     """One for all images of strips of the same quantity."""
     first = strips[0]
     if first.classes:
-        colours = [_CLASS_COLOURS[n % len(_CLASS_COLOURS)] for n in range(len(first.classes))]
+        # The palest goes to the first class or, in a map of errors, to what is right.
+        order = sorted(first.classes, key="right".__ne__)
+        colours = [_CLASS_COLOURS[order.index(c) % len(_CLASS_COLOURS)] for c in first.classes]
         return _stepped(colours, np.arange(len(colours) + 1) - 0.5, dict(enumerate(first.classes)))
     if not first.difference and (edges := _RADAR_EDGES.get(first.unit.lower())):
         return _stepped(_RADAR_COLOURS, edges, {edge: str(edge) for edge in edges[:-1]})

@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
+from allsky.errors import listing
 from allsky.metrics.intervals import Score
 from allsky.report.contests import Contest, Row
 from allsky.report.document import Block, Cell, Column, Notes, Part, Table
@@ -15,7 +16,7 @@ from allsky.report.runs import Run
 from allsky.report.words import ScoreName, metric_words, parse_names, sign
 from allsky.tracking.evaluations import MODEL, describe_trial
 
-MOST_DETAILED_RUNS = 20
+_MOST_DETAILED_RUNS = 20
 _MOST_DRAWN_RUNS = 5
 _PARTS_TO_DRAW = 3
 _SKILL = "csi"
@@ -26,10 +27,10 @@ _READING = "In brackets: 95% interval. Bold: the best in its column. Italics: ba
 
 def contest_part(contest: Contest, colours: Mapping[Run, str], *, folded: bool) -> Part:
     tasks = [_Task(contest, task, colours) for task in contest.headlines]
-    notes = dict.fromkeys(note for entry in contest.entries for note in entry.evaluation.notes)
+    notes = _notes(contest)
     blocks: list[Block] = [Notes([describe_trial(contest.evaluation)])]
-    blocks += [Notes(list(notes), caution=True)] * bool(notes)
-    if len(tasks) > 1 or len(contest.entries) > MOST_DETAILED_RUNS:
+    blocks += [Notes(notes, caution=True)] * bool(notes)
+    if len(tasks) > 1 or len(contest.entries) > _MOST_DETAILED_RUNS:
         blocks.append(_overview(contest))
     if len(tasks) > 1:
         blocks += [Part(t.name, t.blocks(), folded=t is not tasks[0]) for t in tasks]
@@ -37,6 +38,19 @@ def contest_part(contest: Contest, colours: Mapping[Run, str], *, folded: bool) 
         blocks += tasks[0].blocks()
     what = tasks[0].name if len(tasks) == 1 else f"{len(tasks)} tasks"
     return Part(f"{what}, {contest.evaluation.split} split ({contest.trial})", blocks, folded)
+
+
+def _notes(contest: Contest) -> list[str]:
+    """Those that hold for only some runs name them. The spread over prompts is only exported."""
+    runs: dict[str, list[str]] = defaultdict(list)
+    for entry in contest.entries:
+        for note in entry.evaluation.notes:
+            runs[note].append(entry.run.name)
+    return [
+        note if len(names) == len(contest.entries) else f"{listing(names, most=3)}: {note}"
+        for note, names in runs.items()
+        if _SPREAD not in note
+    ]
 
 
 def every_score(contests: Sequence[Contest]) -> Table:
@@ -72,11 +86,13 @@ def _table(
         for row, scores in rows
     ]
     for place, metric in enumerate(columns.values()):
-        merits = [sign(metric) * s[place].value if s[place] else -np.inf for _, s in rows]  # type: ignore[union-attr]
-        for cells, own in zip(body, merits, strict=True):
-            if own == max(merits) and len(set(merits) - {-np.inf}) > 1:
-                cells[place + 1] = replace(cells[place + 1], style="best")
-    arrows = {1: " ↑", -1: " ↓", 0: ""}
+        merits = {
+            n: sign(metric) * s.value for n, (_, all_) in enumerate(rows) if (s := all_[place])
+        }
+        best = max(merits.values()) if len(set(merits.values())) > 1 else None
+        for cells in (body[n] for n, merit in merits.items() if merit == best):
+            cells[place + 1] = replace(cells[place + 1], style="best")
+    arrows = {1: "\N{NO-BREAK SPACE}↑", -1: "\N{NO-BREAK SPACE}↓", 0: ""}
     heads = [Column(head + arrows[sign(metric)]) for head, metric in columns.items()]
     return Table(title, [Column("Method"), *heads], body, _READING, synthetic)
 
@@ -101,7 +117,7 @@ class _Task:
 
     @cached_property
     def _names(self) -> dict[str, ScoreName]:
-        rows = self._rows(MOST_DETAILED_RUNS)
+        rows = self._rows(_MOST_DETAILED_RUNS)
         return parse_names(list(dict.fromkeys(metric for row in rows for metric in row.scores)))
 
     def _rows(self, most: int) -> list[Row]:
@@ -114,7 +130,7 @@ class _Task:
             "by band or part": self._by_part(),
             "curves": self._curves(),
         }
-        caption = "Bars: 95% intervals. Grey: baselines."
+        caption = "Bars: 95% intervals, set a little apart so that each shows. Grey: baselines."
         if len(self.contest.entries) > _MOST_DRAWN_RUNS:
             caption += f" The best {_MOST_DRAWN_RUNS} runs are drawn."
         plots = [
@@ -138,10 +154,10 @@ class _Task:
         ]
         rows = [
             (row, [row.scores.get(metric) for metric in metrics])
-            for row in self._rows(MOST_DETAILED_RUNS)
+            for row in self._rows(_MOST_DETAILED_RUNS)
         ]
         columns = {metric_words(metric): metric for metric in metrics}
-        return _table(self.name, columns, rows, self.contest.synthetic)
+        return _table(f"{self.name}: scores", columns, rows, self.contest.synthetic)
 
     def _styles(self) -> Iterator[tuple[Row, str]]:
         rows = self._rows(_MOST_DRAWN_RUNS)
@@ -161,9 +177,9 @@ class _Task:
             x = np.array([places[score.metric] for score in scores])
             y, low, high = np.array([(s.value, s.low, s.high) for s in scores], float).T
             mark: Mark = "joined" if row.method == MODEL else "joined dashes"
-            if not joined:
-                x, mark = dodged(x, number, len(styles)), "dots"
-            series.append(Series(row.label, x, y, colour, mark, (low, high)))
+            gap = 0.015 * (max(places.values()) - min(places.values())) if joined else 0.16
+            x = dodged(x, number, len(styles), gap)
+            series.append(Series(row.label, x, y, colour, mark if joined else "dots", (low, high)))
         return series
 
     def _by_threshold(self) -> Iterator[Panel]:
@@ -175,7 +191,8 @@ class _Task:
             if len(levels) > 1:
                 title = [metric_words(part), "" if lead is None else f"{lead:g} minutes ahead"]
                 shown = ", ".join(filter(None, title)) or "overall"
-                yield Panel("threshold", metric_words(_SKILL), self._series(levels), shown)
+                series = self._series(levels)
+                yield Panel("threshold", metric_words(_SKILL), series, shown, y_range=(-0.02, 1))
 
     def _by_lead(self) -> Iterator[Panel]:
         headline = self._names[self.contest.headlines[self.name]].family

@@ -6,7 +6,7 @@ from functools import reduce
 from operator import or_
 
 import pandas as pd
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
 from allsky.errors import UserError
 from allsky.report.charts import chart_plot
@@ -59,7 +59,7 @@ def read_study(archive: Archive, name: str, record: RunRecord) -> StudyResult:
     if not tables:
         return StudyResult(name, record, pd.DataFrame(), Findings(), None)
     cells = pd.concat(tables, ignore_index=True)
-    findings, law = _design(record).findings(cells[cells["status"] == "finished"]), None
+    findings, law = _findings(record, cells[cells["status"] == "finished"]), None
     if findings.fit_law:
         try:
             law = fit_law(cells[~cells["baseline"]])
@@ -68,7 +68,7 @@ def read_study(archive: Archive, name: str, record: RunRecord) -> StudyResult:
     return StudyResult(name, record, cells, findings, law)
 
 
-def _design(record: RunRecord) -> Design:
+def _findings(record: RunRecord, finished: pd.DataFrame) -> Findings:
     """No two designs have the same options, so these tell which it is."""
     options = {
         key.removeprefix("study."): literal(text)
@@ -76,7 +76,11 @@ def _design(record: RunRecord) -> Design:
         if key.startswith("study.")
     }
     designs = reduce(or_, {type(preset.design) for preset in STUDIES.values()})
-    return TypeAdapter(designs).validate_python(options)
+    try:
+        design: Design = TypeAdapter(designs).validate_python(options)
+    except ValidationError:  # a user's own, of which MLflow has only the sentences
+        return Findings(record.tags.get("mlflow.note.content", "").splitlines()[::2], ranked=False)
+    return design.findings(finished)
 
 
 def study_part(study: StudyResult) -> Part:

@@ -19,6 +19,7 @@ _LATEX = str.maketrans(
         # At the start of a row, these would be read as options of the line break before them.
         "[": "{[}",
         "*": "{*}",
+        "\N{NO-BREAK SPACE}": "~",
         "↑": r"$\uparrow$",
         "↓": r"$\downarrow$",
         "−": "$-$",
@@ -31,7 +32,7 @@ def as_csv(table: Table) -> str:
     """At full precision, with a column for each end of an interval."""
     titles, columns = [], []
     for place, column in enumerate(table.columns):
-        cells, title = [row[place] for row in table.rows], column.title.rstrip(" ↑↓")
+        cells, title = [row[place] for row in table.rows], column.title.rstrip("↑↓").rstrip()
         ends = ("low", "high") if any(cell.low is not None for cell in cells) else ()
         titles += [title, *(f"{title} {end}" for end in ends)]
         columns += [[getattr(cell, side) for cell in cells] for side in ("value", *ends)]

@@ -4,66 +4,72 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from allsky.report.plots import PALETTE, Clock, Panel, Plot, Series, spans_decades
+from allsky.report.plots import GREYS, PALETTE, Clock, Mark, Panel, Plot, Series, spans_decades
 from allsky.report.runs import League, Run
 from allsky.report.words import plural
-from allsky.tracking.curves import KEPT_POINTS
+from allsky.tracking.curves import KEPT_POINTS, RATES, Curve
 
 _PAGE_POINTS = 200_000
 """Of the training losses of all runs. The other curves add about as many again."""
 _FEWEST_POINTS = 40
+_MEANS = 60
 _CLOCK_POINTS = 24
-_PANELS = {
-    # The metric, its label, its factor, and its share of the points that a training loss gets.
-    "loss": ("training loss", 1, 1),
-    "val_loss": ("validation loss", 1, 1 / 4),
-    "samples_per_s": ("samples per second", 1, 1 / 4),
-    "data_wait_share": ("time waiting for data (%)", 100, 1 / 4),
+_DOTTED_BELOW = 20
+_LABELS = {
+    "loss": "training loss",
+    "val_loss": "validation loss",
+    "samples_per_s": "samples per second",
+    "data_wait_share": "time waiting for data (%)",
 }
 
 
 def training_plots(
     league: League, colours: Mapping[Run, str], all_runs: int, price_per_hour: float | None
 ) -> Iterator[Plot]:
-    runs = [run for run in league.runs if run.curves]
+    runs = [run for run in league.runs if run.curves.keys() & _LABELS]
     if not runs:
         return
     points = min(KEPT_POINTS, max(_FEWEST_POINTS, _PAGE_POINTS // all_runs))
     shown, panels = set(runs[: len(PALETTE)]), []
-    for metric, (label, factor, share) in _PANELS.items():
-        curves = {
-            run: run.curves[metric].thinned(round(points * share))
+    for metric, label in _LABELS.items():
+        series = [
+            Series(league.label(run), *curve, colours[run], mark, shown=run in shown)
             for run in runs
             if metric in run.curves
-        }
-        series = [
-            Series(
-                run.name,
-                curve.steps,
-                factor * curve.values,
-                colours[run],
-                "joined" if len(curve.steps) < 20 else "line",
-                shown=run in shown,
-            )
-            for run, curve in curves.items()
+            for curve, mark in _lines(run, metric, points)
         ]
         if series:
-            values = np.concatenate([curve.values for curve in curves.values()])
-            log_y = metric.endswith("loss") and spans_decades(values)
-            panels.append(Panel("step", label, series, log_y=log_y))
+            series.sort(key=lambda line: line.mark != "faint")
+            rate = metric in RATES
+            log_y = not rate and spans_decades(np.concatenate([line.y for line in series]))
+            panels.append(Panel("step", label, series, log_y=log_y, from_zero=rate))
     caption = []
     if len(runs) > len(shown):
         which = "best" if league.ranked else "first"
         caption.append(f"The {which} {len(shown)} of {plural(len(runs), 'run')} are drawn.")
-    if any(len(run.curves["loss"].steps) >= points / 2 for run in runs if "loss" in run.curves):
+    if any(line.mark == "faint" for line in panels[0].series):
         caption.append(
-            "Long curves keep the lowest and highest value of each stretch, so no spike is lost."
+            "Training loss: the mean of each stretch of steps and, faint, its lowest and highest "
+            "values, so that spikes show."
         )
-    if panels:
-        clocks = {run.name: _clock(run) for run in runs}
-        yield Plot(league.title, panels, " ".join(caption), league.synthetic, clocks)
+    clocks = {league.label(run): _clock(run) for run in runs}
+    yield Plot(f"{league.title}: curves", panels, " ".join(caption), league.synthetic, clocks)
     if cost := _cost_plot(league, colours, price_per_hour):
         yield cost
+
+
+def _lines(run: Run, metric: str, points: int) -> Iterator[tuple[Curve, Mark]]:
+    curve, means = run.curves[metric], min(_MEANS, points // 4)
+    if metric == "loss" and len(curve.steps) > 2 * means:
+        yield curve.thinned(points), "faint"
+        yield run.curves["mean_loss"].averaged(means), "line"
+        return
+    if metric in RATES:
+        curve = curve.averaged(means)
+        curve = Curve(curve.steps, curve.values * (100 if metric.endswith("share") else 1))
+    elif metric == "val_loss":
+        curve = curve.thinned(points // 4)
+    yield curve, "joined" if len(curve.steps) < _DOTTED_BELOW else "line"
 
 
 def _clock(run: Run) -> Clock:
@@ -88,15 +94,22 @@ def _cost_plot(
             run: spent and spent * price_per_hour
             for run, spent in costs.pop("device hours").items()
         }
-    panels = []
+    panels, drawn = [], set(league.ranked[: len(PALETTE)])
     for label, by_run in costs.items():
         known = {run: cost for run, cost in by_run.items() if cost}
         series = [
-            Series(run.name, [cost], [run.final_loss or 0], colours[run], "dots")
+            Series(
+                league.label(run),
+                [cost],
+                [run.final_loss or 0],
+                colours[run] if run in drawn else GREYS[2],
+                "dots",
+                in_legend=run in drawn,
+            )
             for run, cost in known.items()
         ]
-        if len(series) > 1:
+        if len(series) > 2:
             log_x = spans_decades(list(known.values()))
             panels.append(Panel(label, "final validation loss", series, log_x=log_x))
-    caption = "A dot for each finished run. Time is that of training steps, on all of its devices."
-    return Plot(f"Cost of {league.title}", panels, caption, league.synthetic) if panels else None
+    caption = "A dot for each finished run."
+    return Plot(f"{league.title}: cost", panels, caption, league.synthetic) if panels else None

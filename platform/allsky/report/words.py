@@ -3,7 +3,10 @@
 import re
 from dataclasses import dataclass
 
-_LOWER_IS_BETTER = {"rmse", "mse", "mae", "l1", "loss", "far", "pofd", "brier", "crps", "error"}
+_LOWER_IS_BETTER = {
+    *("rmse", "mse", "mae", "l1", "far", "pofd", "crps"),
+    *("loss", "brier", "error", "false"),
+}
 _HIGHER_IS_BETTER = {
     *("csi", "pod", "ets", "fss", "hss", "ssim", "psnr", "iou", "miou", "auc", "f1", "r2", "acc"),
     *("accuracy", "precision", "recall", "correlation"),
@@ -18,11 +21,10 @@ _LEAD = re.compile(rf"_lead_({_NUMBER})$")
 _LEVEL = re.compile(rf"(.+?)_({_NUMBER})(?:_(.+))?")
 
 
-def number(value: float) -> str:
-    """To four figures."""
-    if 10_000 <= abs(value) < 1e7:
+def number(value: float, figures: int = 4) -> str:
+    if 10 ** (figures - 1) <= abs(value) < 1e7 or not value:
         return f"{value:,.0f}"
-    return re.sub(r"e\+?(-?)0?", r"e\1", f"{value:.4g}")
+    return re.sub(r"e\+?(-?)0?", r"e\1", f"{value:#.{figures}g}").rstrip(".")
 
 
 def count(value: float) -> str:
@@ -35,8 +37,7 @@ def count(value: float) -> str:
 
 
 def rough(value: float) -> str:
-    """To three figures."""
-    return number(float(f"{value:.3g}"))
+    return number(value, figures=3)
 
 
 def plural(amount: int, noun: str) -> str:

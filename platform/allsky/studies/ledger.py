@@ -5,6 +5,7 @@ cut off at any moment and called again.
 """
 
 import logging
+import re
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -22,7 +23,7 @@ from allsky.tracking.runs import TrackedRun, create_run, run_exists
 
 _SYNC_EVERY_S = 2.0
 _STATUS = {"finished": "FINISHED", "pruned": "KILLED", "diverged": "FAILED", "failed": "FAILED"}
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_FORMULA = re.compile(r"[\t\r]|\s*[=+@-]")
 
 
 def results(slot: Slot) -> dict[str, float]:
@@ -50,7 +51,7 @@ def csv_text(frame: pd.DataFrame) -> str:
     """Text that a spreadsheet would take for a formula is quoted."""
 
     def safe(value: object) -> object:
-        formula = isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS)
+        formula = isinstance(value, str) and _FORMULA.match(value)
         return f"'{value}" if formula else value
 
     return frame.map(safe).rename(columns=safe).to_csv(index=False)

@@ -75,7 +75,7 @@ def _execute(trial: Trial, bench: "Bench") -> None:
             return
         while pending := [slot for slot in trial.slots if not slot.done and not slot.failed]:
             try:
-                bench.train(replace(trial, slots=pending).run, trial.slots[0].trunk / "ray")
+                bench.train(replace(trial, slots=pending).run)
                 return
             except Exception as error:  # whatever ended the workers, the other cells go on
                 next((slot for slot in pending if not slot.done), pending[0]).fail(error)

@@ -12,8 +12,10 @@ import numpy as np
 from allsky.tracking.archive import Archive, RunRecord
 from allsky.tracking.runs import TrackedRun
 
-METRICS = ("loss", "val_loss", "samples_per_s", "data_wait_share", "train_seconds")
+RATES = ("samples_per_s", "data_wait_share")
+METRICS = ("loss", "val_loss", "train_seconds", *RATES)
 KEPT_POINTS = 1000
+KEPT_MEANS = 240
 
 _FILE = "curves.json"
 _TAG = "curves"
@@ -42,6 +44,24 @@ class Curve(NamedTuple):
         )
         return Curve(self.steps[kept], self.values[kept])
 
+    def averaged(self, points: int) -> "Curve":
+        """At most so many: the mean of each stretch, at its middle."""
+        if len(self.steps) <= points:
+            return self
+        edges = np.linspace(0, len(self.steps), points + 1).astype(int)
+        middles = self.steps[(edges[:-1] + edges[1:]) // 2]
+        return Curve(middles, np.add.reduceat(self.values, edges[:-1]) / np.diff(edges))
+
+
+def _shortened(whole: Mapping[str, Curve]) -> dict[str, Curve]:
+    """Losses keep their extremes, and rates their means. `mean_loss` is added."""
+    curves = {
+        name: curve.averaged(KEPT_MEANS) if name in RATES else curve.thinned(KEPT_POINTS)
+        for name, curve in whole.items()
+        if len(curve.steps)
+    }
+    return curves | ({"mean_loss": whole["loss"].averaged(KEPT_MEANS)} if "loss" in curves else {})
+
 
 def save_curves(run: TrackedRun, history: Iterable[tuple[int, Mapping[str, float]]]) -> None:
     """From all of a run's metrics by step. Of a step that comes twice, the later counts."""
@@ -53,12 +73,8 @@ def save_curves(run: TrackedRun, history: Iterable[tuple[int, Mapping[str, float
 
 
 def store_curves(run: TrackedRun, curves: Mapping[str, Curve]) -> None:
-    thinned = {
-        name: [side.tolist() for side in curve.thinned(KEPT_POINTS)]
-        for name, curve in curves.items()
-        if len(curve.steps)
-    }
-    run.client.log_text(run.id, json.dumps(thinned), _FILE)
+    short = {name: [side.tolist() for side in curve] for name, curve in _shortened(curves).items()}
+    run.client.log_text(run.id, json.dumps(short), _FILE)
     run.set_tags({_TAG: _FILE})
 
 
@@ -66,9 +82,5 @@ def read_curves(archive: Archive, run: RunRecord) -> dict[str, Curve]:
     """Those that the run has, thinned. One that has resumed has outrun its file."""
     if _TAG in run.tags and run.status != "RUNNING" and (saved := archive.file(run, _FILE)):
         return {name: Curve(*map(np.array, sides)) for name, sides in json.loads(saved).items()}
-    curves = {
-        name: Curve.of(archive.history(run, name)).thinned(KEPT_POINTS)
-        for name in METRICS
-        if name in run.metrics
-    }
-    return {name: curve for name, curve in curves.items() if len(curve.steps)}
+    logged = (name for name in METRICS if name in run.metrics)
+    return _shortened({name: Curve.of(archive.history(run, name)) for name in logged})

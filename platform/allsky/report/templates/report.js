@@ -51,13 +51,13 @@ function inMeasure(steps, clock, measure) {
 
 function traces(series, x) {
   const { y, colour, mark, interval } = series;
-  const lineOnly = mark === "line" || mark === "dashes";
+  const lineOnly = ["line", "faint", "dashes"].includes(mark);
   const main = {
     x,
     y,
     name: plain(series.label),
     mode: lineOnly ? "lines" : mark.startsWith("joined") ? "lines+markers" : "markers",
-    line: { color: colour, width: x.length > 150 ? 1 : 1.6, dash: mark.endsWith("dashes") ? "dash" : "solid" },
+    line: { color: colour, width: mark === "faint" ? 1 : 1.7, dash: mark.endsWith("dashes") ? "dash" : "solid" },
     marker: { color: colour, symbol: SYMBOLS[mark] ?? "circle", size: mark in SYMBOLS ? 11 : 6 },
     hovertemplate: "%{fullData.name}<br>%{y:.4g}<extra></extra>",
   };
@@ -106,16 +106,23 @@ class Figure {
       }
       this.draw();
     };
-    for (const { label, colour, mark, shown } of all) {
-      if (!label || buttons.has(label)) continue;
+    for (const { label, colour, mark, shown, in_legend } of all) {
+      if (!label || !in_legend || mark === "faint" || buttons.has(label)) continue;
       const swatch = element("i", { style: `color: ${colour}`, ariaHidden: true }, GLYPHS[mark] ?? "━");
       const onclick = () => show([label], this.hidden.has(label));
-      buttons.set(label, element("button", { ariaPressed: shown, onclick }, swatch, label));
+      buttons.set(label, element("button", { ariaPressed: shown, hidden: !shown, onclick }, swatch, label));
     }
-    const whole = (text, shown) =>
-      element("button", { className: "all", onclick: () => show(buttons.keys(), shown) }, text);
-    const tools = buttons.size > 8 ? [whole("All", true), whole("None", false)] : [];
-    const legend = element("div", { className: "legend" }, ...tools, ...buttons.values());
+    const tool = (text, onclick) => element("button", { className: "all", onclick }, text);
+    const legend = element("div", { className: "legend" }, ...buttons.values());
+    if (this.hidden.size) {
+      const unfold = ({ target }) => {
+        target.remove();
+        legend.classList.add("long");
+        for (const button of buttons.values()) button.hidden = false;
+        legend.prepend(tool("All", () => show(buttons.keys(), true)), tool("None", () => show(buttons.keys(), false)));
+      };
+      legend.append(tool(`${this.hidden.size} more…`, unfold));
+    }
     this.root.querySelector(".panels").before(legend);
   }
 
@@ -142,7 +149,8 @@ class Figure {
     const xLabel = this.clocks.size ? MEASURES[this.measure] : panel.x_label;
     const powers = xLabel.includes("FLOPs") ? "power" : "B";
     const xaxis = axis(xLabel, panel.log_x || this.measure === "flops", data.flatMap((t) => t.x), powers);
-    const yaxis = axis(panel.y_label, panel.log_y, panel.y_range ?? data.flatMap((t) => t.y), "power");
+    const yaxis = axis(panel.y_label, panel.log_y, panel.y_range ?? data.flatMap((t) => t.y), "none");
+    if (panel.from_zero) yaxis.rangemode = "tozero";
     if (panel.y_range) yaxis.range = panel.log_y ? panel.y_range.map(Math.log10) : panel.y_range;
     if (panel.categories.length) {
       const many = panel.categories.length > 6;
@@ -192,6 +200,12 @@ function setUpLoop(root) {
 
 for (const button of document.querySelectorAll("th button")) button.onclick = () => sortBy(button.parentElement);
 for (const button of document.querySelectorAll(".save")) button.onclick = () => save(button.dataset);
+for (const table of document.querySelectorAll(".table")) {
+  table.querySelector(".more")?.addEventListener("click", () => table.classList.remove("short"));
+  const scroll = table.querySelector(".scroll");
+  const hint = () => (table.querySelector(".wide").hidden = scroll.scrollWidth <= scroll.clientWidth + 1);
+  new ResizeObserver(() => requestAnimationFrame(hint)).observe(scroll);
+}
 document.querySelectorAll(".loop").forEach(setUpLoop);
 
 // Plots are drawn as the reader nears them, so that a long report opens at once.
