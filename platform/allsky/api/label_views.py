@@ -98,7 +98,10 @@ def describe_orbit(orbit: Orbit) -> tuple[dict[str, Any], Picture]:
     rays = np.arange(good[0], good[-1] + 1) if len(good) else np.arange(len(times))
     pieces = np.array_split(rays, min(_ORBIT_ROWS * _ORBIT_COLUMNS, -(-len(rays) // CHIP_PX)))
     curtains = [
-        (f"ray {p[0]}: {profiles.lat[p[0]]:.0f}° N, {profiles.lon[p[0]]:.0f}° E", profiles.cloud[p])
+        (
+            f"ray {p[0]}: lat {profiles.lat[p[0]]:.0f}, lon {profiles.lon[p[0]]:.0f}",
+            profiles.cloud[p],
+        )
         for p in pieces
     ]
     rows = range(0, len(curtains), _ORBIT_COLUMNS)

@@ -284,7 +284,8 @@ def _prepare(
         log.warning(
             "Set aside, as they could not be read when their turn came: %s.", listing(unread)
         )
-    if description.get("labels") and (empty := [s for s in SPLITS if not description["splits"][s]]):
+    empty = [name for name in SPLITS if not description["splits"][name]]
+    if empty and plan.empty.labels and not split:
         log.warning("No chip is in %s yet. Add input, or name its --split.", " or ".join(empty))
     return description | {"added": added}
 

@@ -16,6 +16,7 @@ MAX_CLASSES = 256
 _WHOLE_NUMBER = r"-?\d{1,15}"
 _NO_LABEL = ("", "na", "n/a", "#n/a", "nan", "null", "-", "--", "—", "?")
 _NO_UNIT = ("", "1", "none", "-")
+_NOT_A_NUMBER = "is not a number. Use the decimal mark of lat and lon, and no thousands mark."
 
 
 def parse_classes(words: Sequence[str]) -> dict[int, str]:
@@ -92,11 +93,7 @@ class Codes:
             by_name = pd.Index([name.lower() for name in self.classes.values()]).get_indexer(words)
             stored = np.where(by_name < 0, self._places(numbers), by_name)
         ignored = words.isin(self.ignored) | (self._unlabelled(numbers) & ~np.isnan(numbers))
-        what = (
-            self._way_out
-            if self.classes
-            else "is not a number as the positions are written. Mend it."
-        )
+        what = self._way_out if self.classes else _NOT_A_NUMBER
         refuse_cell(points.file, cells, ~words.isin(_NO_LABEL) & ~ignored & np.isnan(stored), what)
         return np.where(ignored, np.nan, stored)
 

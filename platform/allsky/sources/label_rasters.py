@@ -105,6 +105,10 @@ def _dataset(file: Path) -> Iterator[Any]:
         yield dataset
 
 
+def _apply(affine: Any, x: np.ndarray, y: np.ndarray) -> Pair:
+    return affine.a * x + affine.b * y + affine.c, affine.d * x + affine.e * y + affine.f
+
+
 def _image(dataset: Any, file: Path, band: int) -> Image:
     def read(rows: slice, columns: slice) -> np.ndarray:
         with blaming(file):
@@ -113,11 +117,11 @@ def _image(dataset: Any, file: Path, band: int) -> Image:
         return values * dataset.scales[band - 1] + dataset.offsets[band - 1]
 
     def to_pixels(x: np.ndarray, y: np.ndarray) -> Pair:
-        columns, rows = ~dataset.transform * (x, y)
+        columns, rows = _apply(~dataset.transform, x, y)
         return rows - 0.5, columns - 0.5
 
     def to_x_y(rows: np.ndarray, columns: np.ndarray) -> Pair:
-        return dataset.transform * (columns + 0.5, rows + 0.5)
+        return _apply(dataset.transform, columns + 0.5, rows + 0.5)
 
     return projected(dataset.shape, read, CRS(dataset.crs.to_wkt()), to_x_y, to_pixels)
 
