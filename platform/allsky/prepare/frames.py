@@ -136,7 +136,7 @@ def plan_frames(
     fields: Sequence[Field], tile_px: int, existing: StoreRecord | None, held: Sequence[Source]
 ) -> Plan:
     """Cut fields into stretches. Frames that a `held` source spans stay that source's."""
-    series = _series(fields)
+    series = series_of(fields)
     cadence_s = _cadence_s(series, existing)
     encodings = {
         name: _encoding(name, fields, tile_px) for name in sorted({f.name for f in fields})
@@ -161,7 +161,7 @@ def plan_frames(
     return Plan(stretches, record.model_copy(update=_split_rule(stretches, tile_px)))
 
 
-def _series(fields: Sequence[Field]) -> dict[Grid, dict[np.datetime64, Frame]]:
+def series_of(fields: Sequence[Field]) -> dict[Grid, dict[np.datetime64, Frame]]:
     series: dict[Grid, dict[np.datetime64, Frame]] = defaultdict(lambda: defaultdict(dict))
     for field in fields:
         for place, time in enumerate(field.times):

@@ -1,18 +1,17 @@
 """Where an image's pixels lie, in the terms of CF."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-import netCDF4
 import numpy as np
 from pyproj import CRS
 from scipy.interpolate import make_interp_spline
 
-from allsky.sources.abi_files import FULL_DISK_PX, PIXEL_RAD, Scan
+from allsky.sources.abi import AbiReader
+from allsky.sources.abi_files import FULL_DISK_PX, PIXEL_RAD
 from allsky.sources.netcdf_frames import Field, locate, opened, oriented
-from allsky.sources.scene import SceneReader
 
 LonLat = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
 """From rows and columns to degrees, with NaN where a pixel is unplaced."""
@@ -101,15 +100,12 @@ def projected(crs: CRS, y: np.ndarray, x: np.ndarray) -> Ground:
     return _grid(y, x, described, crs.to_cf())
 
 
-def abi_ground(scan: Scan, reader: SceneReader) -> Ground:
+def abi_ground(reader: AbiReader) -> Ground:
     """Scan angles times the satellite's height, as PROJ and GDAL have them."""
-    with netCDF4.Dataset(next(iter(scan.files.values()))) as file:
-        projection = file["goes_imager_projection"].__dict__
-    pixel_m, centre = PIXEL_RAD * projection["perspective_point_height"], (FULL_DISK_PX - 1) / 2
+    pixel_m, centre = PIXEL_RAD * reader.disk.h, (FULL_DISK_PX - 1) / 2
     y = (centre - reader.first_row - np.arange(reader.height)) * pixel_m
     x = (reader.first_column + np.arange(reader.width) - centre) * pixel_m
-    # Told nothing of the meridian, pyproj searches its database for a fifth of a second.
-    return projected(CRS.from_cf(projection | {"longitude_of_prime_meridian": 0.0}), y, x)
+    return projected(CRS(proj="geos", **asdict(reader.disk)), y, x)
 
 
 def area_ground(area: Any) -> Ground:

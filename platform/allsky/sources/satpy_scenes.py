@@ -149,16 +149,16 @@ class SatpyReader(StripReader):
                     f"The scene of {self._file} has no positions. Add its geolocation file, or "
                     "leave it out."
                 )
-            self._area = min((scene[key].attrs for key in wanted), key=_from_1_km)["area"]
+            self.area = min((scene[key].attrs for key in wanted), key=_from_1_km)["area"]
             if not scene.all_same_area:
-                scene = scene.resample(self._area, resampler="native")
+                scene = scene.resample(self.area, resampler="native")
             self._arrays = {key["name"]: scene[key] for key in wanted}
             self.time = scene.start_time.replace(microsecond=0)
         self.synthetic = any(SYNTHETIC_ATTRIBUTE in a.attrs for a in self._arrays.values())
-        self.height, self.width = self._area.shape
+        self.height, self.width = self.area.shape
         self.grid = None
-        if isinstance(self._area, AreaDefinition):
-            described = self._area.crs_wkt, self._area.shape, np.round(self._area.area_extent, 2)
+        if isinstance(self.area, AreaDefinition):
+            described = self.area.crs_wkt, self.area.shape, np.round(self.area.area_extent, 2)
             self.grid = zlib.crc32(repr(described).encode()) >> 1
 
     def read_variable(self, variable: str, top: int, bottom: int) -> np.ndarray:
@@ -175,12 +175,12 @@ class SatpyReader(StripReader):
     @cached_property
     def _swath_lon_lat(self) -> np.ndarray:
         with _reading(self._file):
-            return np.array(self._area.get_lonlats(), np.float32)
+            return np.array(self.area.get_lonlats(), np.float32)
 
     def lon_lat(self, rows: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if self.grid is None:
             degrees = self._swath_lon_lat[:, rows.astype(int), columns.astype(int)]
         else:
-            degrees = np.array(self._area.get_lonlat_from_array_coordinates(columns, rows))
+            degrees = np.array(self.area.get_lonlat_from_array_coordinates(columns, rows))
         lon, lat = np.where(np.isfinite(degrees), degrees, np.nan).reshape(2, *rows.shape)
         return lon, lat

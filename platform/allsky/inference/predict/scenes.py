@@ -130,7 +130,7 @@ def _find(
 def _known(scene: Scan | Granule) -> _Found:
     opener = partial(open_scene, scene, None)
     if isinstance(scene, Scan):
-        return _Found(sorted(scene.files.values()), opener, partial(ground.abi_ground, scene))
+        return _Found(sorted(scene.files.values()), opener, ground.abi_ground)
     return _Found([scene.file], opener, lambda reader: ground.Ground((reader.height, reader.width)))
 
 
@@ -139,7 +139,7 @@ def _other(scene: SceneFiles, choices: Sequence[Choice]) -> _Found:
     if isinstance(scene, CfScene):
         field, _ = scene.frames[choices[0].variable]
         return _Found(scene.files, opener, lambda _: ground.field_ground(field))
-    return _Found(scene.files, opener, lambda reader: ground.area_ground(reader._area))
+    return _Found(scene.files, opener, lambda reader: ground.area_ground(reader.area))
 
 
 def _choices(

@@ -15,7 +15,7 @@ from allsky.files import Paths, absolute, as_list
 from allsky.inference.predict.product import Image, Pixels
 from allsky.models.card import FramesCard
 from allsky.models.frames import channels_of, resize
-from allsky.prepare.frames import _series
+from allsky.prepare.frames import series_of
 from allsky.prepare.sevir import SevirEvent, place_frames, plan_sevir
 from allsky.sources import ground, sevir
 from allsky.sources.netcdf_frames import Field, find_fields, read_rows
@@ -114,7 +114,7 @@ def _from_netcdf(paths: Paths, need: Need, renamed: Mapping[str, str]) -> list[I
             need.require_unit(channel, field.unit, field.file)
 
     images = []
-    for frames in _series([f for f in fields if f.name in variables.values()]).values():
+    for frames in series_of([f for f in fields if f.name in variables.values()]).values():
         times = {
             channel: np.array(sorted(t for t in frames if variable in frames[t]), TIME_DTYPE)
             for channel, variable in variables.items()
