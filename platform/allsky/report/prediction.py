@@ -35,7 +35,8 @@ def draw_prediction(source: Path, file: Path) -> None:
             values = latest["quality"].size * latest.sizes["feature"]
             step = max(step, math.ceil(math.sqrt(values / _MOST_FEATURE_VALUES)))
         thin = {d: slice(None, None, step) for d in dimensions if latest.sizes[d] > 64}
-        latest = latest.isel(thin)
+        # A swath has no axes, and gets its row and column numbers.
+        latest = latest.assign_coords({d: latest[d] for d in dimensions}).isel(thin)
         panels = [*list(_fields(latest))[: _MOST_PANELS - 1], ("quality", latest["quality"])]
 
         curtain = "height" in dimensions
@@ -113,8 +114,6 @@ def _draw(panel: Axes, field: xr.DataArray) -> None:
 
 
 def _axis(field: xr.DataArray, name: str) -> tuple[np.ndarray, str]:
-    if name not in field.coords:
-        return np.arange(field.sizes[name]), ""
     values, unit = field[name].values, field[name].attrs.get("units", "")
     values, unit = (values / 1000, "km") if unit == "m" else (values, unit)
     return values, f"{name} ({unit})" if unit else name

@@ -39,7 +39,7 @@ class Ground:
     mapping: dict[str, Any] = field(default_factory=dict)
     """The attributes of a CF grid mapping."""
     landmarks: tuple[float, ...] = ()
-    """The positions of a few pixels, if the input gives any."""
+    """The longitudes and then the latitudes of a few pixels, if the input gives any."""
     event: str = ""
     """Keeps events apart that happen to lie on the same ground."""
 
@@ -62,8 +62,9 @@ class Ground:
 
     def marked(self, lon_lat: LonLat) -> "Ground":
         rows, columns = (np.linspace(0, side - 1, 5).round() for side in self.shape)
-        degrees = np.ravel(lon_lat(*np.meshgrid(rows, columns)))
-        return replace(self, landmarks=tuple(degrees[np.isfinite(degrees)].round(4).tolist()))
+        degrees = np.array(lon_lat(*np.meshgrid(rows, columns)))
+        placed = degrees[:, np.isfinite(degrees).all(axis=0)]
+        return replace(self, landmarks=tuple(placed.round(4).ravel().tolist()))
 
 
 def _along(values: np.ndarray, places: np.ndarray) -> np.ndarray:

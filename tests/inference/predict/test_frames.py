@@ -6,6 +6,8 @@ import pytest
 import rasterio
 import torch
 import xarray as xr
+from hypothesis import given
+from hypothesis import strategies as st
 from pyproj import CRS, Proj
 
 import allsky
@@ -13,7 +15,8 @@ from allsky.api.predict import predict
 from allsky.api.prepare import prepare_frames
 from allsky.demo.noise import smooth_noise
 from allsky.inference.predict.product import Quality
-from allsky.inference.predict.series import event_axes
+from allsky.inference.predict.series import Need, event_axes
+from allsky.models.card import FramesCard
 from allsky.models.frames import resize
 from allsky.sources.sevir_catalogue import parse_catalogue
 from predictions import flagged, predicted, refused
@@ -103,6 +106,16 @@ def test_frames_are_found_across_files_gaps_and_a_finer_cadence(model, tmp_path)
     alone = allsky.load(model).predict(inputs, task="forecast")
     np.testing.assert_allclose(output.reflectivity[-1], alone, atol=1e-4)
     assert output.sizes["time"] == 1
+
+
+@given(st.sets(st.integers(0, 20)), st.integers(-59, 59))
+def test_a_sample_starts_wherever_all_of_its_frames_are(held, late_s):
+    frames = FramesCard(tasks=[], cadence_s=300, native_px={}, resampling="bicubic")
+    need = Need([("a", -3), ("b", -1), ("a", 0)], {}, frames, 16)
+    numbers = np.array(sorted(held), int)
+    times = (START + 5 * MINUTE * numbers).astype("datetime64[s]")
+    found = [numbers[at].tolist() for _, at in need.samples({"a": times, "b": times + late_s})]
+    assert found == [[n - 3, n - 1, n] for n in numbers if {n - 3, n - 1} <= held]
 
 
 def test_a_user_s_example_prompts_a_task_of_their_own(model, tmp_path):

@@ -173,6 +173,7 @@ def test_a_regression_keeps_its_unit_and_a_taken_name_is_changed(scan, tmp_path)
     assert output.predicted_lat.units == "km"
 
 
+@pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
 def test_gdal_warps_a_modis_swath_by_its_positions(thermal, tmp_path):
     granule = write_day(tmp_path / "modis", 1, scans=3)[0]
     output = predicted(thermal, granule, tmp_path / "out.nc", task="reconstruction", overlap=0)

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import cast, get_args
 
+import numpy as np
+
 from allsky.errors import UserError, listing, unknown
 from allsky.files import Paths, absolute
 from allsky.inference.predict.chips import chip_product, chip_task
@@ -68,7 +70,7 @@ def plan_work(folder: Path, inputs: Paths, request: Request) -> Work:
     for option in (
         option for option in fields(request) if option.metadata.get("for", kind) != kind
     ):
-        if str(getattr(request, option.name)) != str(option.default):
+        if (value := getattr(request, option.name)) is not None and np.size(value):
             raise UserError(
                 f"--{option.name.replace('_', '-')} is for models of {option.metadata['for']}, "
                 f"and {card.name} is a model of {kind}."

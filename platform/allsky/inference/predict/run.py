@@ -40,6 +40,7 @@ def write_prediction(
 
     with staged(file) as draft:
         with netCDF4.Dataset(draft, "w") as dataset:
+            dataset.set_fill_off()  # or all of the file would be written twice
             places: dict[Image, tuple[GroupWriter, int]] = {}
             for number, (images, ground) in enumerate(zip(groups, grounds, strict=True)):
                 group = dataset.createGroup(names[number]) if names else dataset

@@ -58,13 +58,14 @@ class Need:
             return
         seconds = {name: times[name].astype(np.int64) for name in self.channels}
         latest = next(name for name, offset in self.slots if offset == 0)
-        for time, now_s in zip(times[latest], seconds[latest], strict=True):
-            errors_s = [
-                np.abs(seconds[name] - now_s - offset * self.frames.cadence_s)
-                for name, offset in self.slots
-            ]
-            if all(error_s.min() <= JITTER_SHARE * self.frames.cadence_s for error_s in errors_s):
-                yield time, [int(error_s.argmin()) for error_s in errors_s]
+        places, complete = [], np.ones(len(times[latest]), bool)
+        for name, offset in self.slots:
+            held_s, wanted_s = seconds[name], seconds[latest] + offset * self.frames.cadence_s
+            places.append(np.searchsorted((held_s[1:] + held_s[:-1]) / 2, wanted_s))
+            complete &= abs(held_s[places[-1]] - wanted_s) <= JITTER_SHARE * self.frames.cadence_s
+        yield from zip(
+            times[latest][complete], np.transpose(places)[complete].tolist(), strict=True
+        )
 
 
 def find_samples(
