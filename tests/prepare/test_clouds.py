@@ -21,7 +21,8 @@ from allsky.demo.cloudsat import write_orbit, write_overpass
 from allsky.demo.stores import demo_store
 from allsky.sources.abi import FixedGrid
 from allsky.sources.cloudsat import RADAR, curtain, find_orbits, read_profiles
-from allsky.store.record import read_record
+from allsky.store.record import read_record, read_sources
+from allsky.store.splits import overlaps
 from support import real_data
 
 NOON = datetime(2020, 6, 1, 20)
@@ -182,6 +183,15 @@ def test_night_is_kept_only_when_asked_for(cli, tmp_path):
     status, output, error = cli(*command, "--night")
     assert status == 0 and json.loads(output)["split_by"] == ["orbit"]
     assert "No chip is in val or test" in error
+
+
+def test_a_test_orbit_is_unseen_by_a_model_of_that_days_other_orbits(scan, tmp_path):
+    orbits = [orbit_over(tmp_path, number=number) for number in (6, 7)]
+    prepare_clouds([scan, *orbits], out := tmp_path / "out")
+    store, (training, _) = open_store(out), read_sources(out, read_record(out))
+    assert list(store.split.values) == ["train", "train", "test", "test"]
+    seen = overlaps({name: store[name].values for name in store.coords}, training.footprints)
+    assert list(seen) == [True, True, False, False]
 
 
 def test_the_two_products_are_never_pooled(scan, tmp_path):

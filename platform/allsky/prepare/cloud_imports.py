@@ -13,13 +13,14 @@ from allsky.sources.cloud_samples import orbit_number, read_sample
 from allsky.sources.cloudsat import RADAR_AND_LIDAR
 from allsky.store.packing import pack
 from allsky.store.record import Labels, StoreRecord
+from allsky.store.splits import orbit_blocks
 
 
 class ImportedSample(ImportedChips):
     def blocks(self) -> Iterator[Block]:
         chip, curtain = read_sample(self.file)
-        orbit = np.array([orbit_number(self.file) or -1])
-        yield usable({"chips": pack(chip[None]), "labels": curtain[None], "orbit": orbit})
+        orbit = orbit_blocks(np.array([orbit_number(self.file) or -1]))
+        yield usable({"chips": pack(chip[None]), "labels": curtain[None]} | orbit)
 
 
 def plan_cloud_imports(files: list[Path]) -> Plan:

@@ -142,7 +142,10 @@ class Overpass(OnePart):
                 strip = reader.read(name, tops[number], tops[number] + CHIP_PX, pack)
                 chips[number, place] = strip[:, lefts[number] : lefts[number] + CHIP_PX]
         samples = locate(reader, *middles)
-        below = (np.full(len(rays), degrees) for degrees in reader.satellite[:2])
+        below_lon, below_lat, _ = np.multiply.outer(reader.satellite, np.ones(len(rays)))
+        azimuth, _, _ = Geod(ellps="GRS80").inv(
+            samples["lon"], samples["lat"], below_lon, below_lat
+        )
         samples |= {
             "chips": chips,
             "labels": np.where(np.isnan(rows)[..., None], np.nan, profiles.cloud[rays]),
@@ -150,11 +153,10 @@ class Overpass(OnePart):
             "track_x": columns - lefts[:, None],
             "track_lon": profiles.lon[rays],
             "track_lat": profiles.lat[rays],
-            "view_azimuth": Geod(ellps="GRS80").inv(samples["lon"], samples["lat"], *below)[0]
-            % 360,
+            "view_azimuth": azimuth % 360,
             "time": np.full(len(rays), reader.time, TIME_DTYPE),
             "time_gap": gaps,
-            "orbit": np.full(len(rays), self.orbit.number),
+            **splits.orbit_blocks(np.full(len(rays), self.orbit.number)),
             # Neighbouring chips overlap, so midnight must not part an orbit.
             "episode_time": np.full(len(rays), self.orbit.start, TIME_DTYPE),
         }

@@ -222,7 +222,7 @@ def _write_source(
         store.append(block.samples, chosen)
         if "time" in block.samples and (seen := chosen != splits.TEST).any():
             places = {name: v[seen] for name, v in block.samples.items() if v.ndim == 1}
-            spared_grid = int(places["grid"][0]) if assignment == "ground" else None
+            spared_grid = int(places["grid"][0]) if assignment in ("ground", "orbit") else None
             footprints.append(splits.footprint(places, spared_grid))
     if len(source.parts) == 1 and set_aside.keys() & {Path(file).name for file in source.files}:
         store.discard_source()  # so that it is read again, whole, once its file is mended
@@ -252,7 +252,7 @@ def _assign(
         case "date":
             return splits.by_date(samples.get("episode_time", samples["time"]))
         case "orbit":
-            return splits.by_order(samples["orbit"])
+            return splits.by_ground(samples["block_row"], samples["block_column"])
         case "given":
             return samples["split"]
         case "period":

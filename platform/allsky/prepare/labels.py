@@ -49,9 +49,7 @@ class Join:
     max_gap: np.timedelta64
     digest: str
 
-    def gaps(
-        self, first: np.datetime64, last: np.datetime64, which: np.ndarray | slice
-    ) -> np.ndarray:
+    def gaps(self, first: np.datetime64, last: np.datetime64, which: Any) -> np.ndarray:
         """From a period to those of some labels."""
         if self.found.periods is None:
             return np.zeros(np.shape(which), "timedelta64[s]")
@@ -64,8 +62,9 @@ class Join:
         if periods is None or not isinstance(labels, RasterLabels):
             return self
         kept = np.flatnonzero(self.gaps(times.min(), times.max(), slice(None)) <= self.max_gap)
-        rasters = [labels.rasters[number] for number in kept]
-        labels = RasterLabels(rasters, [labels.caps[number] for number in kept], labels.codes)
+        rasters = [labels.rasters[number] for number in kept.tolist()]
+        caps = [labels.caps[number] for number in kept.tolist()]
+        labels = RasterLabels(rasters, caps, labels.codes)
         files = list(dict.fromkeys(raster.file for raster in rasters))
         found = LabelFiles(files, "", labels, periods[kept], np.empty((2, 0)), self.found.synthetic)
         return replace(self, found=found)

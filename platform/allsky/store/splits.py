@@ -22,7 +22,7 @@ _SPLIT_OF_LOT = np.array([TRAIN] * 2 + [VAL] + [TRAIN] * 4 + [TEST] + [TRAIN] * 
 _REACH_DEGREES = 5.0
 _CELL_DEGREES = 5.0
 # A geostationary grid's number is its longitude in tenths of a degree.
-NO_GRID, COMPOSITE_GRID, CELL_GRID = -1, 10_000, 10_001
+NO_GRID, COMPOSITE_GRID, CELL_GRID, ORBIT_GRID = -1, 10_000, 10_001, 10_002
 
 Samples = Mapping[str, np.ndarray]
 
@@ -49,9 +49,15 @@ def ground_cells(lon: np.ndarray, lat: np.ndarray) -> dict[str, np.ndarray]:
     return {"grid": grid, "block_row": rows[:, 0], "block_column": columns[:, 0]}
 
 
-def by_order(numbers: np.ndarray) -> np.ndarray:
-    """Orbits by their numbers; or samples of unknown time and place by their rows."""
-    return _SPLIT_OF_LOT[numbers % 10]
+def by_order(rows: np.ndarray) -> np.ndarray:
+    """Place in the store, for samples of unknown time and place."""
+    return _SPLIT_OF_LOT[rows % 10]
+
+
+def orbit_blocks(orbits: np.ndarray) -> dict[str, np.ndarray]:
+    """Each orbit as a block, so that a footprint can spare the test orbits of its day."""
+    grid = np.full(len(orbits), ORBIT_GRID)
+    return {"orbit": orbits, "grid": grid, "block_row": 0 * orbits, "block_column": orbits}
 
 
 def by_period(times: np.ndarray, cuts: tuple[datetime, datetime]) -> np.ndarray:
