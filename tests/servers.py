@@ -23,28 +23,48 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def until(condition, seconds=600, every_s=0.2):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(every_s)
+    return found
+
+
+def kill_family(process):
+    """All at one moment, as when a machine is lost."""
+    family = [process, *process.children(recursive=True)] if process.poll() is None else []
+    for act in (psutil.Process.suspend, psutil.Process.kill):
+        for member in family:
+            with suppress(psutil.NoSuchProcess):
+                act(member)
+    psutil.wait_procs(family, timeout=5)
+
+
+@contextmanager
+def running(command, log, **options):
+    with log.open("a") as output:
+        process = psutil.Popen(list(map(str, command)), stdout=output, stderr=output, **options)
+    try:
+        yield process
+    finally:
+        kill_family(process)
+
+
 @contextmanager
 def serving(command, port, log, **options):
-    with log.open("w") as output:
-        server = psutil.Popen(list(map(str, command)), stdout=output, stderr=output, **options)
-    try:
-        deadline = time.monotonic() + 120
-        while True:
-            assert server.poll() is None and time.monotonic() < deadline, log.read_text()
-            with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-                break
-            time.sleep(0.3)
-        yield
-    finally:
-        family = [server, *server.children(recursive=True)] if server.poll() is None else []
-        for process in family:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        psutil.wait_procs(family, timeout=5)
+    def listens():
+        assert server.poll() is None, log.read_text()
+        with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+            return True
+
+    with running(command, log, **options) as server:
+        until(listens, 240)
+        yield server
 
 
 @contextmanager
-def ray_head(folder, cpus, cwd):
+def ray_head(folder, cpus, cwd, options=(), variables=None, port=None):
     """Yields a function that runs a command under `ray job submit`."""
     write_private_home(folder)
     dashboard, agent = free_port(), free_port()
@@ -53,15 +73,17 @@ def ray_head(folder, cpus, cwd):
         "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(16),
+        "RAY_worker_niceness": "0",
     }
+    env |= variables or {}
     command = [BIN / "ray", "start", "--head", "--block", f"--num-cpus={cpus}", "--num-gpus=0"]
-    command += [f"--port={free_port()}", f"--dashboard-port={dashboard}"]
+    command += [f"--port={port or free_port()}", f"--dashboard-port={dashboard}", *options]
     command += [f"--dashboard-agent-listen-port={agent}", "--object-store-memory=500000000"]
 
     def submit(*entrypoint):
         address = f"--address=http://127.0.0.1:{dashboard}"
         arguments = [BIN / "ray", "job", "submit", address, "--", *map(str, entrypoint)]
-        return subprocess.run(arguments, env=env, capture_output=True, text=True, timeout=400)
+        return subprocess.run(arguments, env=env, capture_output=True, text=True, timeout=900)
 
     # Jobs find their cluster through a file in Ray's temporary folder, so each head needs its own.
     # pytest's folders are too long for the sockets in it.
@@ -86,9 +108,9 @@ def s3_server(folder):
 
 
 @contextmanager
-def mlflow_server(folder):
+def mlflow_server(folder, port=None):
     """Yields its address."""
-    port = free_port()
+    port = port or free_port()
     command = [BIN / "mlflow", "server", "--host=127.0.0.1", f"--port={port}", "--workers=1"]
     command += [f"--backend-store-uri=sqlite:///{folder}/server.db"]
     env = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import allsky
 from allsky.channels import ABI, bands_of, channel
 from allsky.models.card import ModelCard, Scaling
 from allsky.models.folder import load_weights, new_model
@@ -130,6 +131,18 @@ def run_command(*arguments, env=None, timeout=300):
 def json_from(finished):
     assert finished.returncode == 0, finished.stderr
     return json.loads(finished.stdout)
+
+
+def assignments(store, changes):
+    return [f"{key}={value}" for key, value in (MICRO | {"data.store": store} | changes).items()]
+
+
+def registered(name):
+    """The history and the weights of the one version under this name."""
+    from allsky.tracking.client import connect
+
+    (version,) = connect()[0].search_model_versions(f"name = '{name}'")
+    return tracked_history(version.run_id), allsky.load(f"models:/{name}/latest").state_dict()
 
 
 def tracked_history(run_id):

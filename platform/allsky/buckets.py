@@ -1,10 +1,59 @@
-"""Paths in S3 and Google Cloud Storage."""
+"""Paths in S3 and Google Cloud Storage.
 
+They answer to `Path`'s methods, but cannot be given to `open`, renamed or appended to. An object
+appears whole or not at all, and a folder exists once something is in it.
+"""
+
+import re
+from functools import cache
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, cast
+
+from allsky.errors import UserError
+
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
+
+_URL = re.compile(r"(s3|gs)://([a-z0-9][a-z0-9._-]*)(/[^?#]*)?")
 
 
+def in_bucket(path: object) -> bool:
+    return "://" in str(path)
+
+
+@cache
 def bucket_path(url: str) -> Path:
+    """Refuses a bucket that cannot be reached."""
+    if not _URL.fullmatch(url):
+        # It is not repeated, since it may hold a key.
+        raise UserError(
+            f"Cannot use this {url.partition('://')[0]}:// address. Write s3://BUCKET/PATH or "
+            "gs://BUCKET/PATH, and leave credentials to the environment or the machine's role."
+        )
     from upath import UPath
 
-    return cast(Path, UPath(url.rstrip("/"), use_listings_cache=False))
+    path = UPath(url.rstrip("/"), use_listings_cache=False)
+    try:
+        path.fs.ls(path.path)
+    except Exception as error:  # the clients' errors have no common base
+        if not isinstance(error, FileNotFoundError) or "bucket does not exist" in str(error):
+            raise UserError(
+                f"Cannot reach {url}. Check the bucket's name and your credentials. ({error})"
+            ) from None
+    return cast(Path, path)
+
+
+def filesystem(path: Path) -> "AbstractFileSystem":
+    """For what `Path` has no method for. It takes paths as text."""
+    from fsspec.implementations.local import LocalFileSystem
+
+    return path.fs if in_bucket(path) else LocalFileSystem()  # type: ignore[attr-defined]
+
+
+def upload(local: Path, path: Path) -> None:
+    """Copy a file or a folder. A folder's own JSON files, which mark it as whole, go last."""
+    files = [file for file in local.rglob("*") if file.is_file()] if local.is_dir() else [local]
+    markers = [file for file in files if file.parent == local and file.suffix == ".json"]
+    for group in filter(None, ([file for file in files if file not in markers], markers)):
+        targets = [str(path.joinpath(*file.relative_to(local).parts)) for file in group]
+        filesystem(path).put([str(file) for file in group], targets)

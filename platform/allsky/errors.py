@@ -1,8 +1,14 @@
 """The error for a user's mistake, and help with wording it."""
 
+import os
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 from pathlib import Path
+
+_SECRET_NAME = re.compile("SECRET|TOKEN|PASSW|CREDENTIAL|_KEY", re.IGNORECASE)
+_SHORTEST_SECRET = 8
+_SECRET_IN_URI = re.compile(r"(?<=://)[^\s/:]*(?::\S*)?@|(?P<uri>://[^\s?]*)\?\S*[^\s.,)'\"]")
 
 
 class UserError(Exception):
@@ -32,6 +38,29 @@ class Diverged(UserError):
 
     def __str__(self) -> str:
         return f"{self.what}, so the run has stopped. {self.way_out}".strip()
+
+
+class OutOfMemory(UserError):
+    """A worker ran out, at this micro-batch size."""
+
+    def __init__(self, micro_batch_size: int) -> None:
+        super().__init__(micro_batch_size)
+        self.micro_batch_size = micro_batch_size
+
+    def __str__(self) -> str:
+        return (
+            f"Memory ran out at a micro-batch of {self.micro_batch_size}. Set train.recompute=1, "
+            "or use more workers with cluster.zero=3. `allsky plan` shows what fits."
+        )
+
+
+def without_secrets(text: object) -> str:
+    """Drop addresses' passwords and queries, and the values of secret environment variables."""
+    text = _SECRET_IN_URI.sub(lambda match: match["uri"] or "", str(text))
+    for name, value in os.environ.items():
+        if _SECRET_NAME.search(name) and len(value) >= _SHORTEST_SECRET:
+            text = text.replace(value, f"${name}")
+    return text
 
 
 def listing(names: Iterable[object], most: int = 8) -> str:

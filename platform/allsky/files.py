@@ -1,12 +1,15 @@
 """Finding users' files, and writing ours so that a crash leaves nothing half done."""
 
+import hashlib
 import os
 import shutil
+import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from allsky.buckets import bucket_path, filesystem, in_bucket, upload
 from allsky.errors import UserError, listing
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -21,18 +24,17 @@ def home() -> Path:
 
 def absolute(path: str | os.PathLike[str]) -> Path:
     """A path that means the same to workers, whose working folder is another."""
-    if "://" in str(path):
-        raise UserError(f"{path} is a URL. Give a path on a local or mounted disk.")
+    if in_bucket(path):
+        raise UserError(
+            f"This takes a path on a local or mounted disk, and got a {str(path).split(':')[0]}:// "
+            "address. Only stores, runs and models can be in a bucket."
+        )
     return Path(path).expanduser().resolve()
 
 
 def location(path: str | os.PathLike[str]) -> Path:
     """The same for a store, a run or a model, which may also be in a bucket."""
-    if "://" not in str(path):
-        return absolute(path)
-    from allsky.buckets import bucket_path
-
-    return bucket_path(str(path))
+    return bucket_path(str(path)) if in_bucket(path) else absolute(path)
 
 
 def as_list(paths: Paths) -> list[str | os.PathLike[str]]:
@@ -74,18 +76,65 @@ def require_absent(path: Path) -> None:
         raise UserError(f"{path} already exists. Choose another path, or remove it first.")
 
 
+def remove(path: Path) -> None:
+    """A file, or a folder with all that is in it. It may be absent."""
+    if not path.is_dir():
+        path.unlink(missing_ok=True)
+    elif in_bucket(path):
+        filesystem(path).rm(str(path), recursive=True)
+    else:
+        shutil.rmtree(path)
+
+
 @contextmanager
-def staged(path: Path) -> Iterator[Path]:
-    """Yield a place to write a file or folder, which becomes `path` if the block succeeds."""
+def draft_for(path: Path) -> Iterator[Path]:
+    """A local place to write a file or folder for `publish`. What is left there is removed."""
+    if in_bucket(path):
+        with tempfile.TemporaryDirectory(prefix="allsky-") as folder:
+            yield Path(folder, path.name)
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex[:8]}.{path.name}")
     try:
         yield draft
-        draft.replace(path)
     finally:
-        if draft.is_dir():
-            shutil.rmtree(draft)
-        draft.unlink(missing_ok=True)
+        remove(draft)
+
+
+def publish(draft: Path, path: Path) -> None:
+    upload(draft, path) if in_bucket(path) else draft.replace(path)
+
+
+@contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """Yield a place to write a file or folder, which becomes `path` if the block succeeds."""
+    with draft_for(path) as draft:
+        yield draft
+        publish(draft, path)
+
+
+def copy_file(source: Path, target: Path) -> None:
+    """Either may be in a bucket."""
+    with staged(target) as draft, source.open("rb") as content, draft.open("wb") as copy:
+        shutil.copyfileobj(content, copy, 16 << 20)
+
+
+def local_copy(folder: Path) -> Path:
+    """A folder of files on this machine. One in a bucket is fetched once, unless it changes."""
+    if not in_bucket(folder) or not folder.is_dir():
+        return folder
+    from filelock import FileLock
+
+    files = sorted(file for file in folder.iterdir() if file.is_file())
+    versions = [(str(file), filesystem(file).ukey(str(file))) for file in files]
+    copy = home() / "downloads" / hashlib.sha256(repr(versions).encode()).hexdigest()[:16]
+    with FileLock(copy.with_suffix(".lock")):  # a node's workers all ask at once
+        if not copy.exists():
+            with staged(copy) as draft:
+                draft.mkdir()
+                for file in files:
+                    copy_file(file, draft / file.name)
+    return copy
 
 
 def write_text(path: Path, text: str) -> None:
@@ -99,19 +148,3 @@ def flush_to_disk(path: Path) -> None:
     """Make a file outlive a power cut."""
     with path.open("rb") as file:
         os.fsync(file.fileno())
-
-
-@contextmanager
-def exclusive(lock_file: Path, what: str) -> Iterator[None]:
-    """Hold a lock that ends with this process, or refuse at once if another holds it."""
-    from filelock import FileLock, Timeout
-
-    lock = FileLock(lock_file)
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        raise UserError(f"Another process is writing {what}. Wait for it to end.") from None
-    try:
-        yield
-    finally:
-        lock.release()

@@ -1,4 +1,6 @@
+import os
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -10,7 +12,7 @@ from allsky.api.train import train
 from allsky.channels import ABI, MODIS, bands_of, locate
 from allsky.errors import UserError
 from allsky.tracking.client import connect
-from support import MICRO, tracked_history
+from support import MICRO, assignments, tracked_history
 
 
 @pytest.fixture
@@ -80,6 +82,67 @@ def test_a_run_resumes_as_one_run_even_after_its_store_moved_and_grew(run, abi_f
     resumed = run(changes | {"data.store": str(tmp_path / "moved")})
     assert (resumed.resumed_from, resumed.val_loss) == (2, undisturbed.val_loss)
     assert tracked_history(resumed.run_id)["loss"] == tracked_history(undisturbed.run_id)["loss"]
+
+
+@pytest.mark.parametrize(
+    ("number", "ending"),
+    [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)],
+    ids=str,
+)
+def test_a_signal_takes_a_checkpoint_first(run, number, ending):
+    def progress(done, total, note=""):
+        if done == 2:
+            os.kill(os.getpid(), number)
+
+    changes = {"train.log_every": 1, "run.name": f"signal-{number}"}
+    before = signal.getsignal(number)
+    with pytest.raises(ending):
+        run(changes, progress=progress)
+    assert signal.getsignal(number) == before
+    assert run(changes).resumed_from == 3
+
+
+def test_a_fork_goes_on_from_a_checkpoint_with_its_optimisers_state(run):
+    kept = {"train.checkpoint_every": 2, "train.keep_checkpoints": 3}
+    origin = run(kept | {"run.name": "origin"})
+    losses = tracked_history(origin.run_id)["loss"]
+    with pytest.raises(UserError, match=r"rate was .* run\.fork_from=origin"):
+        run({"run.name": "origin", "optimizer.rate": 1e-4})
+
+    def fork(name, changes=None):
+        return run({"run.name": name, "run.fork_from": "origin@2"} | (changes or {}))
+
+    twin = fork("twin")
+    assert (twin.resumed_from, twin.val_loss) == (2, origin.val_loss)
+    assert tracked_history(twin.run_id)["loss"] == losses
+    assert "forked at step 2 from origin" in allsky.load(twin.model).card.origin
+
+    longer = tracked_history(fork("longer", {"train.steps": 7, "optimizer.rate": 1e-4}).run_id)
+    assert (longer["loss"][3], len(longer["loss"])) == (losses[3], 7)
+    assert longer["loss"][4] != losses[4]
+    skipping = tracked_history(fork("skipping", {"train.skip_steps": 2}).run_id)["loss"]
+    assert skipping[2] == losses[2] and skipping[3] != losses[3]
+
+    for changes, message in [
+        ({"run.fork_from": "origin@3"}, "It keeps: 2, 4, 6"),
+        ({"run.fork_from": "origin"}, "must be longer"),
+        ({"run.fork_from": "absent"}, "no run at"),
+        ({"optimizer.name": "adamw"}, "optimizer.name was muon"),
+        ({"train.batch_size": 2}, "batch_size was 4"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            fork("refused", changes)
+
+
+@pytest.mark.parametrize(
+    "address", ["s3://KEY:hunter2hunter2@bucket/a.zarr", "s3://bucket/a?signature=hunter2hunter2"]
+)
+@pytest.mark.parametrize("key", ["data.store", "run.storage", "train.init_from", "run.fork_from"])
+def test_an_address_with_a_secret_is_refused_and_not_repeated(cli, chip_store, key, address):
+    status, output, error = cli("train", "svtoa-tiny", *assignments(chip_store, {key: address}))
+    assert status == 2
+    assert "credentials" in error
+    assert "hunter2" not in output + error
 
 
 def test_a_tracker_that_cannot_be_used_is_named(run, monkeypatch):

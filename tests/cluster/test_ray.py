@@ -12,30 +12,21 @@ import pytest
 
 import allsky
 from allsky.api.train import train
-from allsky.tracking.client import connect
 from servers import mlflow_server, ray_head
 from support import (
     MICRO,
     REPOSITORY,
     assert_same_run,
+    assignments,
     job_for,
     json_from,
+    registered,
     run_command,
     run_plain,
     tracked_history,
 )
 
 pytestmark = pytest.mark.processes
-
-
-def assignments(store, changes):
-    return [f"{key}={value}" for key, value in (MICRO | {"data.store": store} | changes).items()]
-
-
-def registered(name):
-    client, _ = connect()
-    (version,) = client.search_model_versions(f"name = '{name}'")
-    return tracked_history(version.run_id), allsky.load(f"models:/{name}/latest").state_dict()
 
 
 def test_a_job_fits_two_workers_on_one_cpu_and_refuses_what_never_can(chip_store, tmp_path):
@@ -56,7 +47,7 @@ def test_a_killed_private_run_stays_local_and_resumes_on_other_workers(chip_stor
     words = assignments(chip_store, changes | {"run.name": "killed", "run.storage": tmp_path})
     command = [sys.executable, "-m", "allsky", "train", "svtoa-tiny", *words, "cluster.workers=1"]
     driver = psutil.Popen(command, stderr=subprocess.DEVNULL)
-    while not list(tmp_path.glob("killed/checkpoints/step-*")):
+    while not list(tmp_path.glob("killed/checkpoints/step-*/checkpoint.json")):
         assert driver.poll() is None
         time.sleep(0.05)
     family, peers = driver.children(recursive=True), set()
@@ -65,9 +56,10 @@ def test_a_killed_private_run_stays_local_and_resumes_on_other_workers(chip_stor
             process.suspend()
     for process in [driver, *family]:
         with suppress(psutil.NoSuchProcess):
-            peers |= {link.raddr.ip for link in process.net_connections() if link.raddr}
+            # Of a socket that only listens, its own address.
+            peers |= {(link.raddr or link.laddr).ip for link in process.net_connections()}
             process.kill()
-    assert all(ipaddress.ip_address(peer.removeprefix("::ffff:")).is_loopback for peer in peers)
+    assert not [p for p in peers if not ipaddress.ip_address(p.removeprefix("::ffff:")).is_loopback]
 
     finished = run_command(
         "train", "svtoa-tiny", *words, "cluster.workers=2", "cluster.zero=3", "--json"
@@ -107,6 +99,31 @@ def test_a_full_pipeline_leaves_the_consumers_process_idle(chip_store, tmp_path,
             steps.clear()
             time.sleep(3)
             assert 0 < len(steps) < 30
+
+
+@pytest.mark.slow
+def test_a_store_five_times_the_object_store_streams_through_it(tmp_path, monkeypatch):
+    from allsky.bench.inputs import noise_store
+    from allsky.cluster import session
+
+    monkeypatch.setattr(session, "_MAX_OBJECT_STORE_BYTES", object_store_bytes := 250 << 20)
+    feed = job_for(noise_store(tmp_path, 3700), tmp_path, {"train.batch_size": 16}).feed
+    streamed_bytes, held_bytes = 0, []
+    with session.ray_session():
+        from ray._private.internal_api import memory_summary
+
+        from allsky.cluster.data import stream_batches
+
+        for step, (batch,) in enumerate(stream_batches(feed, range(400), 0, 1)):
+            streamed_bytes += batch["chips"].nbytes
+            time.sleep(0.03)  # slower than the reader, as training is
+            if step % 50 == 49:
+                family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+                held_bytes.append(sum(each.memory_full_info().pss for each in family))
+        assert "Spilled" not in memory_summary(stats_only=True)
+    assert feed.training_samples * batch["chips"][0].nbytes > 5 * object_store_bytes
+    assert streamed_bytes > 10 * object_store_bytes
+    assert max(held_bytes[4:]) - max(held_bytes[:4]) < object_store_bytes / 2
 
 
 def test_a_tracking_server_is_honoured_and_its_models_download(chip_store, tmp_path, monkeypatch):

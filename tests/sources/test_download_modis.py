@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from allsky.api.download import download_modis
-from allsky.files import exclusive
+from allsky.locks import exclusive
 from allsky.sources.archives import remote, transfer
 from allsky.sources.modis_files import find_granules
 from earthdata_server import PASSWORD, SIGNATURE, TOKEN, USER, earthdata_server

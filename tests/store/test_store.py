@@ -14,7 +14,7 @@ import allsky
 from allsky.api.prepare import prepare_abi
 from allsky.demo.abi import write_scan
 from allsky.errors import UserError
-from allsky.files import exclusive
+from allsky.locks import exclusive
 from allsky.store import splits
 from allsky.store.arrays import StoreReader
 from allsky.store.packing import pack, unpack

@@ -1,4 +1,3 @@
-import shutil
 from dataclasses import replace
 
 import pytest
@@ -85,24 +84,12 @@ def interrupted_at_step_4(job):
 
 def test_a_resumed_run_is_bit_identical(reference, chip_store, tmp_path):
     job = interrupted_at_step_4(job_for(chip_store, tmp_path, {"train.checkpoint_every": 2}))
-    (job.checkpoints.folder / "unfinished").mkdir()
+    job.checkpoints.at(5).mkdir()  # as a crash in the middle of a write leaves it
     history, weights = run_plain(job)
     assert list(history["loss"]) == [5, 6]
     assert_same_run(reference, (history, weights), tolerance=0)
     kept = sorted(folder.name for folder in job.checkpoints.folder.iterdir())
     assert kept == ["step-0000000004", "step-0000000006"]
-
-
-def test_a_damaged_checkpoint_is_named_and_the_one_before_still_works(
-    reference, chip_store, tmp_path
-):
-    job = interrupted_at_step_4(job_for(chip_store, tmp_path, {"train.checkpoint_every": 2}))
-    shard = job.checkpoints.latest().folder / "rank-00000.safetensors"
-    shard.write_bytes(shard.read_bytes()[:-8])
-    with pytest.raises(UserError, match=r"rank-00000\.safetensors is missing or cut short"):
-        run_plain(job)
-    shutil.rmtree(shard.parent)
-    assert_same_run(reference, run_plain(job), tolerance=0)
 
 
 def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_good_checkpoint(

@@ -1,4 +1,7 @@
+from dataclasses import replace
+
 import pytest
+import torch
 
 from allsky.models.folder import load_weights
 from ranks import run_on_ranks
@@ -74,6 +77,23 @@ def test_a_run_moves_between_worker_counts_stages_and_engines(references, make_j
         history, weights = run_plain(job)
         assert list(history["loss"]) == [13, 14, 15, 16]
         assert_same_run(references[name], (history, weights))
+
+
+@pytest.mark.slow
+def test_two_then_one_then_three_workers_at_one_stage(references, make_job, tmp_path):
+    cases = [(name, stage) for name in OPTIMIZERS for stage in (2, 3)]
+    jobs = [make_job(tmp_path / f"{n}-{stage}", n, {"cluster.zero": stage}) for n, stage in cases]
+    losses = [{} for _ in jobs]
+    for ranks, last in ((2, 5), (1, 10), (3, 16)):
+        paused = [replace(job, pause_at=last) for job in jobs]
+        histories = run_on_ranks(paused, ranks, tmp_path / f"group-{ranks}")
+        for seen, history in zip(losses, histories, strict=True):
+            assert not seen.keys() & history["loss"].keys()
+            seen |= history["loss"]
+    for (name, _), job, seen in zip(cases, jobs, losses, strict=True):
+        history, weights = references[name]
+        assert seen == pytest.approx(history["loss"], abs=1e-5)
+        torch.testing.assert_close(load_weights(job.model_folder), weights, atol=1e-5, rtol=0)
 
 
 def test_all_eight_weathergfm_tasks_train_alike_at_every_stage(event_store, tmp_path):

@@ -7,7 +7,8 @@ from typing import Any, TypedDict, Unpack
 from allsky.api.progress import Progress, silently
 from allsky.channels import parse_names
 from allsky.errors import UserError, listing
-from allsky.files import absolute, exclusive
+from allsky.files import absolute
+from allsky.locks import exclusive
 from allsky.region import Region
 from allsky.sources.archives.period import Period, When
 from allsky.sources.archives.remote import Listing, Opener

@@ -1,59 +1,74 @@
 """What the driver does with a run's events: track them, draw them and tell the user."""
 
-from pathlib import Path
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
 
 from allsky.api.progress import Progress, log
 from allsky.models.card import ModelCard
+from allsky.pictures import Picture
+from allsky.recipes.state import RunFolder
+from allsky.tracking.outbox import Outbox
 from allsky.tracking.runs import TrackedRun
-from allsky.train.events import Event, Measured, Pictured, Started
+from allsky.train.events import Event, Measured, Noted, Pictured, Started
+from allsky.train.journal import read_journal
 
 _TOLERABLE_DATA_WAIT = 0.1
 _DATA_WAIT_REPORTS = 5
 
 
 class Monitor:
-    """A `Reporter`."""
+    """A `Reporter`. Until its outbox is closed, nothing else may use its run."""
 
     def __init__(
-        self, run: TrackedRun, card: ModelCard, pictures: Path, progress: Progress
+        self, run: TrackedRun, card: ModelCard, folder: RunFolder, progress: Progress
     ) -> None:
-        self.run, self.card, self.pictures, self.progress = run, card, pictures, progress
+        self.run, self.card, self.folder, self.progress = run, card, folder, progress
+        self.outbox = Outbox(run.flush)
         self.resumed_from: int | None = None
         self._steps = 0
         self._latest: dict[str, float] = {}
         self._starved_reports = 0
-        self._warned = False
+        self._track(read_journal(folder.journal))
 
     def __call__(self, event: Event) -> None:
-        try:
-            self._handle(event)
-        except Exception as error:  # a run outlives its tracker, and unsent metrics stay pending
-            if not self._warned:
-                log.warning("Tracking failed, and training goes on: %s", error)
-            self._warned = True
-
-    def _handle(self, event: Event) -> None:
         match event:
             case Started(step, steps, setup):
-                self.resumed_from, self._steps = step, steps
-                self.run.set_tags({f"setup.{name}": value for name, value in setup.items()})
+                self._steps = steps
+                self.resumed_from = step if self.resumed_from is None else self.resumed_from
+                self._tag({f"setup.{name}": value for name, value in setup.items()})
                 log.info(", ".join(f"{k.replace('_', ' ')}: {v}" for k, v in setup.items()))
                 if step:
                     log.info("Resuming from step %d.", step)
                 self.progress(step, steps)
             case Measured(by_step):
-                for step, metrics in by_step.items():
-                    self.run.log_metrics(step, metrics)
-                    self._latest |= metrics
+                self._track(by_step.items())
+                metrics = by_step[step := max(by_step)]
+                self._latest |= metrics
                 self._flag_data_wait(metrics.get("data_wait_share"))
                 self.progress(step, self._steps, self._note())
-                self.run.flush_if_due()
             case Pictured(step, picture):
-                from allsky.report.figures import draw
+                with suppress(OSError):  # a full disk is for the checkpoint to report
+                    self._draw(step, picture)
+            case Noted(text):
+                log.warning(text)
 
-                file = self.pictures / f"{picture.name}-step-{step:07d}.png"
-                draw(picture, file, f"{self.card.name}, step {step}", synthetic=self.card.synthetic)
-                self.run.log_file(file, "pictures")
+    def _track(self, by_step: Iterable[tuple[int, dict[str, float]]]) -> None:
+        for step, metrics in by_step:
+            self.outbox.post(partial(self.run.log_metrics, step, metrics))
+
+    def _tag(self, tags: dict[str, object]) -> None:
+        self.outbox.post(partial(self.run.set_tags, tags))
+
+    def _draw(self, step: int, picture: Picture) -> None:
+        from allsky.report.figures import draw
+
+        file = self.folder.pictures / f"{picture.name}-step-{step:07d}.png"
+        replayed = file.exists()
+        draw(picture, file, f"{self.card.name}, step {step}", synthetic=self.card.synthetic)
+        self.outbox.post(partial(self.run.log_file, file, "pictures"))
+        if not replayed:
+            self.outbox.post(partial(self.run.log_image, file, picture.name, step))
 
     def _note(self) -> str:
         formats = {"loss": "loss {:.4f}", "val_loss": "val {:.4f}", "samples_per_s": "{:.1f}/s"}
@@ -70,4 +85,4 @@ class Monitor:
                 "storage, or leave more cores free for reading.",
                 100 * share,
             )
-            self.run.set_tags({"data_starved": True})
+            self._tag({"data_starved": True})

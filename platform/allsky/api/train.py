@@ -2,27 +2,36 @@
 
 import secrets
 from collections.abc import Mapping
+from contextlib import nullcontext, suppress
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from allsky.api.execution import Execute, executor
 from allsky.api.models import model_folder
 from allsky.api.monitor import Monitor
 from allsky.api.progress import Progress, log, silently
+from allsky.buckets import in_bucket, upload
 from allsky.channels import describe_match
 from allsky.config import flatten, override
 from allsky.errors import UserError, listing
-from allsky.files import absolute, exclusive, home, require_absent
-from allsky.models.card import read_card
+from allsky.files import home, local_copy, location, remove, require_absent
+from allsky.locks import exclusive
+from allsky.models.card import CARD_FILE, read_card
 from allsky.recipes.assemble import make_job, plan_run, require_same_data
 from allsky.recipes.presets import load_recipe
 from allsky.recipes.recipe import DEMO, Recipe
 from allsky.recipes.state import RunFolder, RunResult, RunState
 from allsky.store.record import read_record
+from allsky.tracking.client import connect
+from allsky.tracking.curves import save_curves
 from allsky.tracking.registry import register
 from allsky.tracking.runs import TrackedRun, code_version, create_run
-from allsky.train.events import Reporter
 from allsky.train.journal import read_journal
+
+# How long a run that has ended waits for MLflow to come back. No worker is held meanwhile.
+_PATIENCE_S, _PATIENCE_AFTER_ERROR_S = 600, 10
 
 
 def train(
@@ -38,30 +47,32 @@ def train(
         else load_recipe(str(preset), changes)
     )
     assert recipe.run.storage and recipe.run.name
-    folder = RunFolder(Path(recipe.run.storage, recipe.run.name))
+    folder = RunFolder(location(recipe.run.storage) / recipe.run.name)
     with exclusive(folder.path.with_name(f".{recipe.run.name}.lock"), f"the run {folder.path}"):
         if state := folder.read_state():
             state.require_same(recipe)
             require_same_data(state, recipe)
         else:
-            state = _begin(recipe, folder)
+            state = _plan(recipe, folder)
         if state.result:
             log.info("The run '%s' has already finished.", recipe.run.name)
             return state.result
 
-        assert state.run_id
-        run = TrackedRun(state.run_id)
-        for step, metrics in read_journal(folder.journal):
-            run.log_metrics(step, metrics)
-        monitor = Monitor(run, state.card, folder.pictures, progress)
+        connect()  # before any node is paid for
+        trained, monitor = (folder.model / CARD_FILE).exists(), None
         try:
-            if not folder.model.exists():
-                _execute(recipe, state, folder, monitor)
-            result = _register(run, folder, monitor.resumed_from)
+            # Nothing is written until the cluster has proved fit, so that a refusal leaves no run.
+            with nullcontext() if trained else executor(recipe, state.parent_folder) as execute:
+                state = _begin(state, folder)
+                assert state.run_id
+                monitor = Monitor(TrackedRun(state.run_id), state.card, folder, progress)
+                if execute:
+                    _train(recipe, state, folder, execute, monitor)
         except BaseException as error:
-            run.end("FAILED" if isinstance(error, Exception) else "KILLED")
+            if monitor:
+                _record_failure(monitor, error)
             raise
-        run.end("FINISHED")
+        result = _finish(monitor)
         folder.write_state(state.model_copy(update={"result": result}))
         return result
 
@@ -76,69 +87,104 @@ def resolve(recipe: Recipe) -> Recipe:
     new_name = f"{recipe.preset}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
     parent = recipe.train.init_from
     data = recipe.data.model_copy(update={"store": stores if len(stores) > 1 else stores[0]})
-    storage = absolute(recipe.run.storage or home() / "runs")
+    storage = location(recipe.run.storage or home() / "runs")
     run = recipe.run.model_copy(
         update={"name": recipe.run.name or new_name, "storage": str(storage)}
     )
     if parent and not parent.startswith("models:"):
-        recipe = override(recipe, {"train.init_from": str(absolute(parent))})
+        recipe = override(recipe, {"train.init_from": str(location(parent))})
     return recipe.model_copy(update={"data": data, "run": run})
 
 
 def _store_path(store: str) -> Path:
     if not store.startswith(DEMO):
-        return absolute(store)
+        return location(store)
     from allsky.demo.stores import demo_store
 
     log.warning("No data.store was given, so this trains on SYNTHETIC demo data.")
     return demo_store(store.removeprefix(DEMO))
 
 
-def _begin(recipe: Recipe, folder: RunFolder) -> RunState:
+def _plan(recipe: Recipe, folder: RunFolder) -> RunState:
     require_absent(folder.path)
+    if recipe.run.fork_from:
+        from allsky.recipes.forks import plan_fork
+
+        return plan_fork(recipe)
     parent = model_folder(recipe.train.init_from) if recipe.train.init_from else None
     state = plan_run(recipe, parent)
-    card = state.card.model_copy(update={"code_version": code_version()})
+    card = state.card
     if parent:
         log.info("Starting from %s, with its architecture and scaling.", recipe.train.init_from)
         if not card.frames and (inherited := read_card(parent).bands) != card.bands:
             log.info(describe_match(card.bands, inherited))
-        offered = read_record(Path(recipe.data.stores[0])).channels
+        offered = read_record(location(recipe.data.stores[0])).channels
         if not (card.frames or recipe.data.channels) and (
             extra := [n for n in offered if n not in card.channels]
         ):
             log.info(
                 "The parent has no %s. To add any, name all bands in data.channels.", listing(extra)
             )
-    run_id = create_run(
-        card.name,
-        flatten(recipe.model_copy(update={"model": card.architecture})),
-        {
-            "code_version": card.code_version,
-            "data_fingerprint": str(card.data_fingerprint),
-            "synthetic": str(card.synthetic).lower(),
-        },
-    )
-    state = state.model_copy(update={"card": card, "run_id": run_id})
-    folder.write_state(state)
     return state
 
 
-def _execute(recipe: Recipe, state: RunState, folder: RunFolder, report: Reporter) -> None:
+def _begin(state: RunState, folder: RunFolder) -> RunState:
+    """Write down a new run. What a crash left undone is done when it resumes."""
+    recipe = state.recipe
+    if not state.run_id:
+        card = state.card.model_copy(update={"code_version": code_version()})
+        run_id = create_run(
+            card.name,
+            flatten(recipe.model_copy(update={"model": card.architecture})),
+            {
+                "code_version": card.code_version,
+                "data_fingerprint": str(card.data_fingerprint),
+                "synthetic": str(card.synthetic).lower(),
+                "preset": recipe.preset,
+                "run_folder": str(folder.path),
+            },
+        )
+        folder.write_state(state := state.model_copy(update={"card": card, "run_id": run_id}))
+    if recipe.run.fork_from:
+        from allsky.recipes.forks import copy_origin
+
+        copy_origin(location(recipe.run.fork_from), folder)
+    if state.parent_folder and in_bucket(folder.path) and not (folder.parent / CARD_FILE).exists():
+        upload(state.parent_folder, folder.parent)
+    return state
+
+
+def _train(
+    recipe: Recipe, state: RunState, folder: RunFolder, execute: Execute, monitor: Monitor
+) -> None:
     log.info("Run '%s' is kept in %s.", state.card.name, folder.path)
-    if recipe.cluster.workers == 0:
-        from allsky.train.world import World, local_device
+    job = make_job(recipe, state, folder)
+    if job.parent_folder and in_bucket(folder.path):
+        job = replace(job, parent_folder=folder.parent)
+    execute(job, monitor)
 
-        make_job(recipe, state, folder).run(World(local_device(recipe.cluster.device)), report)
-        return
-    from allsky.cluster.session import ray_session
 
-    with ray_session():
-        from allsky.cluster.resources import place
-        from allsky.cluster.trainer import run_on_ray
+def _record_failure(monitor: Monitor, error: BaseException) -> None:
+    run, failed = monitor.run, isinstance(error, Exception)
+    if monitor.outbox.close(_PATIENCE_AFTER_ERROR_S):
+        with suppress(Exception):  # the error that ended the run is the one to show
+            if failed:
+                run.set_tags({"reason": (str(error) or repr(error)).splitlines()[-1][:1000]})
+            run.end("FAILED" if failed else "KILLED")
+            save_curves(run, read_journal(monitor.folder.journal))
 
-        placement = place(recipe.cluster)
-        run_on_ray(make_job(recipe, state, folder).run, placement, report, folder.path / "ray")
+
+def _finish(monitor: Monitor) -> RunResult:
+    run, folder, results = monitor.run, monitor.folder, []
+    monitor.outbox.post(lambda: save_curves(run, read_journal(folder.journal)))
+    monitor.outbox.post(lambda: results.append(_register(run, folder, monitor.resumed_from)))
+    monitor.outbox.post(lambda: run.end("FINISHED"))
+    if not (monitor.outbox.close(_PATIENCE_S) and results):
+        raise UserError(
+            f"The model is saved in {folder.model}, but MLflow has not taken it. Once MLflow "
+            "works, the same command fills in the run and registers the model."
+        )
+    return results[0]
 
 
 def _register(run: TrackedRun, folder: RunFolder, resumed_from: int | None) -> RunResult:
@@ -150,11 +196,15 @@ def _register(run: TrackedRun, folder: RunFolder, resumed_from: int | None) -> R
         f"{card.step}. Channels: {', '.join(card.channels)}. The full card is card.json."
     )
     tags = {"val_loss": str(card.val_loss), "synthetic": str(card.synthetic).lower()}
+    tags["data_fingerprint"] = str(card.data_fingerprint)
+    uri = register(run, card.name, local := local_copy(folder.model), description, tags)
+    if local != folder.model:
+        remove(local)
     pictures = sorted(folder.pictures.glob("[!.]*.png"))
     return RunResult(
         run_id=run.id,
         name=card.name,
-        model=register(run, card.name, folder.model, description, tags),
+        model=uri,
         folder=str(folder.model),
         picture=str(pictures[-1]) if pictures else None,
         step=card.step,

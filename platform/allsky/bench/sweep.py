@@ -52,7 +52,7 @@ def _one_trainer_each(recipes: list[Recipe], folder: Path) -> None:
             run = RunFolder(folder / str(number))
             job = make_job(recipe, plan_run(recipe, None), run)
             run_on_ray(
-                job.run, placement, lambda event: None, run.path / f"ray-{number}", _AT_A_TIME
+                job.run, placement, recipe.cluster, lambda event: None, neighbours=_AT_A_TIME
             )
 
         with ThreadPoolExecutor(_AT_A_TIME) as threads:

@@ -1,19 +1,18 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is quick."""
 
+import errno
 import logging
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
 from allsky import __version__
-from allsky.cli import download, law, plan, predict, prepare, report, sweep
+from allsky.cli import download, law, plan, predict, prepare, report, scores, sweep
 from allsky.cli.options import Changes, Json, Model
 from allsky.cli.output import print_fields, print_json, print_table, working
-from allsky.cli.scores import print_evaluation
-from allsky.errors import UserError
+from allsky.errors import UserError, without_secrets
 
 app = typer.Typer(
     help="Train, compare and scale weather and satellite foundation models.",
@@ -43,11 +42,16 @@ def _options(
 
 @app.command()
 def demo(changes: Changes = None, as_json: Json = False) -> None:
-    """Generate synthetic ABI files, prepare them, train on Ray and register the model.
+    """Generate synthetic ABI files, prepare them, train on Ray, register and report.
 
     Example: allsky demo
     """
-    train("svtoa-tiny", changes, as_json)
+    result = _trained("svtoa-tiny", changes)
+    from allsky.api.report import report as write_report
+    from allsky.files import home
+
+    page = write_report([result["name"]], home() / "demo" / "report.html")["report"]
+    print_fields(result | {"report": page}, as_json)
 
 
 @app.command()
@@ -60,6 +64,10 @@ def train(
 
     Example: allsky train svtoa-tiny data.store=abi.zarr run.name=first cluster.workers=2
     """
+    print_fields(_trained(preset, changes), as_json)
+
+
+def _trained(preset: str, changes: Changes) -> dict[str, Any]:
     from allsky.config import parse_assignments
     from allsky.recipes.presets import load_recipe
 
@@ -67,8 +75,7 @@ def train(
     from allsky.api.train import train
 
     with working("steps") as progress:
-        result = train(recipe, progress=progress)
-    print_fields(result.model_dump(), as_json)
+        return train(recipe, progress=progress).model_dump()
 
 
 def _as_typed(value: object) -> str:
@@ -106,45 +113,7 @@ def presets(
         print(f"\nStudies, for `allsky sweep`: {', '.join(STUDIES)}")
 
 
-@app.command()
-def evaluate(
-    model: Model,
-    store: Annotated[str, typer.Argument(help="A store from `allsky prepare`.")],
-    split: Literal["train", "val", "test"] = "test",
-    max_samples: Annotated[
-        int | None, typer.Option(min=1, help="Score a fixed subset of this size, for each task.")
-    ] = None,
-    task: Annotated[list[str] | None, typer.Option(help="Score this task alone.")] = None,
-    prompt: Annotated[
-        Literal["bank", "random", "searched"], typer.Option(help="Which saved prompt to use.")
-    ] = "bank",
-    protocol: Annotated[
-        Literal["pooled", "paper"], typer.Option(help="`paper` scores image by image.")
-    ] = "pooled",
-    batch_size: Annotated[int, typer.Option(min=1, help="Queries in a forward pass.")] = 32,
-    workers: Annotated[int, typer.Option(min=0, help="Score in this many Ray tasks.")] = 0,
-    as_json: Json = False,
-) -> None:
-    """Score a model beside baselines, with 95% intervals.
-
-    Example: allsky evaluate models:/first/latest abi.zarr
-    """
-    from allsky.api.evaluate import evaluate
-
-    with working("samples") as progress:
-        evaluation = evaluate(
-            model,
-            store,
-            split=split,
-            max_samples=max_samples,
-            tasks=task or (),
-            prompt=prompt,
-            protocol=protocol,
-            batch_size=batch_size,
-            workers=workers,
-            progress=progress,
-        )
-    print_json(asdict(evaluation)) if as_json else print_evaluation(evaluation)
+app.command()(scores.evaluate)
 
 
 @app.command()
@@ -162,7 +131,8 @@ def inspect(
     description = inspect(path, plot)
     if not as_json:  # too long for a terminal
         description |= dict.fromkeys(
-            description.keys() & {"recipe", "footprints", "scaling", "frames", "declared_bands"}
+            description.keys()
+            & {"recipe", "footprints", "scaling", "label_fit", "frames", "declared_bands"}
         )
     print_fields(description, as_json)
 
@@ -241,7 +211,7 @@ class _Stderr(logging.Handler):
     """Looks `sys.stderr` up each time, since the progress bar replaces it to stay below logs."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(record.getMessage(), file=sys.stderr)
+        print(without_secrets(record.getMessage()), file=sys.stderr)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -252,5 +222,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         app(arguments, prog_name="allsky")
     except (UserError, PermissionError, NotADirectoryError, FileExistsError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(f"Error: {without_secrets(error)}", file=sys.stderr)
+        sys.exit(2)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        print(f"Error: {error}. Free some space, and run the same command again.", file=sys.stderr)
         sys.exit(2)

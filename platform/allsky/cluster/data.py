@@ -14,6 +14,8 @@ from ray.data import DataContext, Datasource, ReadTask
 from ray.data._internal.execution.execution_callback import ExecutionCallback
 from ray.data.block import BlockMetadata
 
+from allsky.cluster.resources import can_grow
+from allsky.cluster.sharing import on_node
 from allsky.errors import UserError
 from allsky.schedule import Batch
 from allsky.store.feeds import Feed
@@ -45,26 +47,26 @@ def flat_map(
     items: Sequence[Any],
     *,
     workers: int,
-    read_ahead_bytes: int | None = None,
+    for_a_worker: bool = False,
 ) -> Generator[Any, None, None]:
-    """Run a generator function on each item in Ray tasks, and yield all their output in order."""
+    """Run a generator function on each item in Ray tasks, and yield all their output in order.
+
+    A training worker's tasks stay on its node, and only a little way ahead of it.
+    """
     stride = max(_MAX_TASKS, 16 * workers)
     for start in range(0, len(items), stride):
-        yield from _pipeline(function, items[start : start + stride], workers, read_ahead_bytes)
+        yield from _pipeline(function, items[start : start + stride], workers, for_a_worker)
 
 
 def _pipeline(
-    function: Callable[[Any], Iterator[Any]],
-    items: Sequence[Any],
-    workers: int,
-    read_ahead_bytes: int | None,
+    function: Callable[[Any], Iterator[Any]], items: Sequence[Any], workers: int, for_a_worker: bool
 ) -> Iterator[Any]:
     context = DataContext.get_current().copy()
     context.execution_options.preserve_order = True
-    if read_ahead_bytes:
+    if for_a_worker:
         limits = context.execution_options.resource_limits
         context.execution_options.resource_limits = limits.copy(
-            object_store_memory=read_ahead_bytes
+            object_store_memory=_READ_AHEAD_BYTES
         )
     context.target_max_block_size = 1  # so that Ray never joins our blocks, which would copy them
     context.enable_progress_bars = False
@@ -75,8 +77,10 @@ def _pipeline(
             _Outputs(function, items),
             override_num_blocks=len(items),
             compute=ray.data.TaskPoolStrategy(size=min(workers, len(items))),
-            # If tasks reserved CPUs, they would wait for ever behind workers that hold them all.
-            num_cpus=0,
+            # Tasks that reserve CPUs would wait for ever behind workers that hold them all, but
+            # only such tasks make an autoscaler add nodes.
+            num_cpus=int(can_grow() and not for_a_worker),
+            ray_remote_args={"scheduling_strategy": on_node()} if for_a_worker else None,
         )
     _consumer_waits.set()
     for block in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
@@ -102,7 +106,7 @@ def stream_batches(
     def read(stretch: range) -> Iterator[list[Batch]]:
         return (feed.training(step, rank, ranks) for step in stretch)
 
-    return flat_map(read, stretches, workers=1, read_ahead_bytes=_READ_AHEAD_BYTES)
+    return flat_map(read, stretches, workers=1, for_a_worker=True)
 
 
 class _Outputs(Datasource):

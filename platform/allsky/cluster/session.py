@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from allsky.cluster.janitor import janitor
 from allsky.errors import UserError
 
 LOCAL_ONLY = {
@@ -76,11 +77,8 @@ def ray_session() -> Iterator[None]:
         if ray.is_initialized():
             yield
             return
-        try:
-            with _started_privately() if private else _joined(address):
-                yield
-        finally:
-            ray.shutdown()
+        with _started_privately() if private else _joined(address):
+            yield
 
 
 @contextmanager
@@ -94,7 +92,10 @@ def _joined(address: str) -> Iterator[None]:
             f"Cannot join the Ray cluster at RAY_ADDRESS={address}. Start it, use `ray job "
             f"submit`, or unset RAY_ADDRESS to run on this machine. ({error})"
         ) from None
-    yield
+    try:
+        yield
+    finally:
+        ray.shutdown()
 
 
 @contextmanager
@@ -104,17 +105,20 @@ def _started_privately() -> Iterator[None]:
 
     # Workers get the user's HOME back, for the credentials and caches in it.
     worker_variables = {"HOME": str(Path.home())}
-    with tempfile.TemporaryDirectory(prefix="allsky-ray-") as private_home:
+    with tempfile.TemporaryDirectory(prefix="allsky-ray-") as private_home, janitor() as mark:
         write_private_home(Path(private_home))
-        with environment({"HOME": private_home}):
-            ray.init(
-                "local",
-                include_dashboard=False,
-                object_store_memory=min(
-                    _MAX_OBJECT_STORE_BYTES, psutil.virtual_memory().total // 8
-                ),
-                runtime_env={"env_vars": worker_variables},
-                logging_level=logging.ERROR,
-                log_to_driver=False,
-            )
-        yield
+        try:
+            with environment({"HOME": private_home, **mark}):
+                ray.init(
+                    "local",
+                    include_dashboard=False,
+                    object_store_memory=min(
+                        _MAX_OBJECT_STORE_BYTES, psutil.virtual_memory().total // 8
+                    ),
+                    runtime_env={"env_vars": worker_variables},
+                    logging_level=logging.ERROR,
+                    log_to_driver=False,
+                )
+            yield
+        finally:
+            ray.shutdown()

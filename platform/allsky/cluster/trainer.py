@@ -1,72 +1,134 @@
-"""Running a job on Ray Train workers, with their events relayed to the driver."""
+"""One attempt at some work, on a fixed group of Ray Train workers that the driver watches."""
 
 import logging
+import pickle
+import tempfile
+import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, wait
+from contextlib import suppress
 from functools import partial
-from pathlib import Path
+from typing import Any
 
 import ray.train
-from ray.train.torch import TorchTrainer, get_device
-from ray.util.queue import Queue
+from ray.train.torch import TorchTrainer
 
-from allsky.cluster.data import stream_batches
-from allsky.cluster.resources import Placement, take_threads
+from allsky.cluster.board import Board, who_stalled
+from allsky.cluster.resources import Placement
+from allsky.cluster.sharing import on_node
+from allsky.cluster.worker import OwnGroup, Work, work_on_ray
 from allsky.errors import UserError
 from allsky.train.events import Reporter
-from allsky.train.job import BatchStream
-from allsky.train.world import World
+from allsky.train.settings import ClusterSettings
 
-Work = Callable[[World, Reporter, BatchStream], None]
-"""What every worker does, such as `Job.run`."""
+_LOOK_EVERY_S = 0.25
+# A worker that has not yet begun, and is importing its libraries, is not stalled.
+_LEAST_START_S = 600
+
+
+class WorkersFailed(Exception):
+    """Something that another attempt may get past: a lost node, a stall or a fault."""
 
 
 def run_on_ray(
-    work: Work, placement: Placement, report: Reporter, folder: Path, neighbours: int = 1
+    work: Work,
+    placement: Placement,
+    settings: ClusterSettings,
+    report: Reporter,
+    *,
+    neighbours: int = 1,
+    should_stop: Callable[[], bool] = lambda: False,
 ) -> None:
-    """Train on the cluster that this process is connected to. Ray keeps its notes in `folder`.
+    """Run on the cluster that this process is connected to, until done or asked to stop.
 
     Only the driver reports, so workers need no route to the tracking database. `neighbours`
     is how many such runs share the cluster.
     """
-    events = Queue(actor_options={"num_cpus": 0})
     logging.getLogger("ray.train").setLevel(logging.CRITICAL)
-    trainer = TorchTrainer(
-        partial(_work, work, events, neighbours),
-        scaling_config=ray.train.ScalingConfig(
-            num_workers=placement.workers,
-            use_gpu=placement.use_gpu,
-            resources_per_worker={"CPU": placement.cpus_per_worker},
-        ),
-        run_config=ray.train.RunConfig(name=folder.name, storage_path=str(folder.parent)),
-    )
-    with ThreadPoolExecutor(1) as thread:
-        relay = thread.submit(_relay, events, report)
+    board = Board.options(scheduling_strategy=on_node()).remote()  # type: ignore[attr-defined]
+    # Ray is given no checkpoint to keep, so its own notes need not be shared.
+    with tempfile.TemporaryDirectory(prefix="allsky-train-", ignore_cleanup_errors=True) as notes:
+        # The ranks' own time-out comes second, since it cannot say who was late.
+        timeout_s = settings.stall_timeout_s + _LEAST_START_S
+        trainer = TorchTrainer(
+            partial(work_on_ray, work, board, neighbours, timeout_s),
+            torch_config=OwnGroup(),
+            scaling_config=ray.train.ScalingConfig(
+                num_workers=placement.workers,
+                use_gpu=placement.use_gpu,
+                resources_per_worker={"CPU": placement.cpus_per_worker},
+            ),
+            run_config=ray.train.RunConfig(
+                storage_path=notes,
+                failure_config=ray.train.FailureConfig(
+                    controller_failure_limit=0, max_preemption_failures=0
+                ),
+            ),
+        )
+        fitted = _in_background(trainer.fit)
         try:
-            trainer.fit()
-        except ray.train.WorkerGroupError as error:
-            for failure in error.worker_failures.values():
-                if isinstance(failure, UserError):
-                    raise UserError(str(failure)) from None
-            raise
+            _watch(board, fitted, placement, settings.stall_timeout_s, report, should_stop)
+            fitted.result()
+        except ray.train.TrainingFailedError as error:
+            raise _cause(error) from error
         finally:
-            events.put(None)
-            relay.result()
-            events.shutdown(force=True)
+            if not fitted.done():
+                with suppress(ray.exceptions.RayError):
+                    ray.get(board.kill_workers.remote())
+                wait([fitted], timeout=60)
+            ray.kill(board)
 
 
-def _relay(events: Queue, report: Reporter) -> None:
-    while (event := events.get()) is not None:
-        report(event)
+def _in_background(function: Callable[[], object]) -> Future:
+    """Off the main thread, Ray Train leaves Ctrl-C to us. The thread never holds up an exit."""
+    outcome: Future = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(function())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return outcome
 
 
-def _work(work: Work, events: Queue, neighbours: int) -> None:
-    context = ray.train.get_context()
-    world = World(
-        get_device(),
-        context.get_world_rank(),
-        context.get_world_size(),
-        context.get_local_world_size(),
-    )
-    take_threads(neighbours * world.local_size)
-    work(world, events.put if world.rank == 0 else lambda _: None, stream_batches)
+def _watch(
+    board: Any,
+    fitted: Future,
+    placement: Placement,
+    stall_timeout_s: float,
+    report: Reporter,
+    should_stop: Callable[[], bool],
+) -> None:
+    beats, moved_s, begun = 0, time.monotonic(), False
+    while True:
+        ended = bool(wait([fitted], timeout=_LOOK_EVERY_S).done)
+        events, signs = ray.get(board.take.remote(should_stop()))
+        for event in events:
+            report(pickle.loads(event))
+        if ended:
+            return
+        if beats != (beats := sum(sign.beats for sign in signs.values())):
+            moved_s = time.monotonic()
+        begun |= bool(events)
+        limit_s = stall_timeout_s if begun else max(stall_timeout_s, _LEAST_START_S)
+        if time.monotonic() - moved_s > limit_s:
+            culprits = who_stalled(signs, placement.workers, limit_s)
+            raise WorkersFailed(f"no worker has moved for {limit_s:g} s: {culprits}")
+
+
+def _cause(error: Exception) -> Exception:
+    failures: dict[int, Exception] = getattr(error, "worker_failures", {})
+    for failure in failures.values():
+        if isinstance(failure, UserError):
+            return failure
+    # When one rank dies, the others fail for lack of it.
+    for rank, failure in failures.items():
+        if cause := getattr(failure, "health_check_failure", None):
+            memory = "running low on memory" in str(cause)
+            return WorkersFailed(f"rank {rank} " + ("ran out of memory" if memory else "was lost"))
+    for rank, failure in failures.items():
+        return WorkersFailed(f"rank {rank} failed with {failure!r}")
+    return WorkersFailed(f"the workers could not start ({str(error).splitlines()[-1]})")

@@ -14,12 +14,13 @@ from typing import TYPE_CHECKING, Any, Self
 import ray
 from ray import tune
 
-from allsky.cluster.resources import Placement, place, take_threads
+from allsky.cluster.resources import Placement, capacity, place, take_threads
 from allsky.cluster.session import environment
+from allsky.cluster.sharing import require_shared
 from allsky.train.settings import ClusterSettings
 
 if TYPE_CHECKING:
-    from allsky.cluster.trainer import Work
+    from allsky.cluster.worker import Work
 
 Values = dict[str, Any]
 
@@ -44,6 +45,7 @@ class Bench:
     in_place: bool
     """Whether a trial trains in its own process, as one worker with nothing to shard can."""
     folder: Path
+    settings: ClusterSettings
 
     @classmethod
     def fitted(cls, settings: ClusterSettings, most: int, folder: Path) -> Self:
@@ -51,24 +53,25 @@ class Bench:
         workers = settings.workers or 1
         in_place = workers == 1 and settings.stage(workers) == 0
         placement = place(
-            settings.model_copy(update={"workers": workers}),
+            settings.model_copy(update={"workers": workers, "min_workers": None}),
             spare_cpus=0 if in_place else most * _DRIVER_CPUS,
         )
-        total = ray.cluster_resources()
-        room = total.get("CPU", 0) / (
-            workers * placement.cpus_per_worker + (not in_place) * _DRIVER_CPUS
+        require_shared(
+            {}, {folder.parent: "put a study's run.storage on a disk that all nodes mount"}
         )
+        total = capacity()
+        room = total["CPU"] / (workers * placement.cpus_per_worker + (not in_place) * _DRIVER_CPUS)
         if placement.use_gpu:
             room = min(room, total["GPU"] / workers)
-        return cls(placement, max(1, min(most, math.floor(room))), in_place, folder)
+        return cls(placement, max(1, min(most, math.floor(room))), in_place, folder, settings)
 
     def take_threads(self) -> None:
         take_threads(self.slots)
 
-    def train(self, work: "Work", folder: Path) -> None:
+    def train(self, work: "Work", folder: Path | None = None) -> None:
         from allsky.cluster.trainer import run_on_ray
 
-        run_on_ray(work, self.placement, lambda event: None, folder, neighbours=self.slots)
+        run_on_ray(work, self.placement, self.settings, lambda event: None, neighbours=self.slots)
 
     def run_all(self, trials: Sequence[Callable[[], None]]) -> dict[int, Exception]:
         """Each runs to its end, in the order given. Returns the errors of any that failed."""

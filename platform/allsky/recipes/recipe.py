@@ -62,7 +62,9 @@ class RunSettings(Settings):
     name: str | None = Field(None, pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$", max_length=100)
     """Also the registered model's name. The same name again resumes. By default, a new one."""
     storage: str | None = Field(None, min_length=1)
-    """The folder for runs' checkpoints and models; by default `runs` under `ALLSKY_HOME`."""
+    """The folder or bucket for checkpoints and models; by default `runs` under `ALLSKY_HOME`."""
+    fork_from: str | None = Field(None, min_length=1)
+    """Begin from another run's checkpoint, optimiser and all: `NAME`, `NAME@STEP` or its folder."""
 
 
 class Recipe(Settings):

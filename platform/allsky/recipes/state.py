@@ -24,10 +24,12 @@ _FREE_TO_CHANGE = (
     "train.recompute",
     "train.compile",
     "train.checkpoint_every",
+    "train.checkpoint_minutes",
     "train.keep_checkpoints",
     "train.validate_every",
     "train.log_every",
 )
+_FORKABLE = ("optimizer.", "train.steps", "train.epochs", "train.skip_steps")
 
 
 def learning_keys(recipe: Recipe) -> dict[str, Any]:
@@ -60,7 +62,7 @@ def _from_version_1(counts: object) -> object:
 class RunState(Settings):
     """All that was decided when the run began."""
 
-    format_version: int = 2
+    format_version: int = 3
     recipe: Recipe
     card: ModelCard
     counts: Annotated[tuple[dict[Split, int], ...], BeforeValidator(_from_version_1)]
@@ -69,18 +71,23 @@ class RunState(Settings):
     run_id: str | None = None
     result: RunResult | None = None
 
-    def require_same(self, recipe: Recipe) -> None:
-        """Refuse to go on under a recipe that would learn something else."""
+    def changes(self, recipe: Recipe, *, beside_forkable: bool = False) -> list[str]:
+        """How a recipe would learn something else, in words."""
         before, now = learning_keys(self.recipe), learning_keys(recipe)
-        changed = [
+        return [
             f"{key} was {before.get(key)} and is now {now.get(key)}"
             for key in before | now
             if before.get(key) != now.get(key)
+            and not (beside_forkable and key.startswith(_FORKABLE) and key != "optimizer.name")
         ]
-        if changed:
+
+    def require_same(self, recipe: Recipe) -> None:
+        if changes := self.changes(recipe):
+            fork = f", with run.fork_from={recipe.run.name} to go on from its last checkpoint"
             raise UserError(
-                f"The run '{recipe.run.name}' exists with another recipe: {'; '.join(changed)}. "
-                "Use its settings to resume it, or choose a new run.name."
+                f"The run '{recipe.run.name}' exists with another recipe: {'; '.join(changes)}. "
+                "Use its settings to resume it, or choose a new run.name"
+                f"{'' if self.changes(recipe, beside_forkable=True) else fork}."
             )
 
 
@@ -103,6 +110,11 @@ class RunFolder:
         return self.path / "model"
 
     @property
+    def parent(self) -> Path:
+        """In a bucket, a copy of the model that the run began from, for every node to read."""
+        return self.path / "parent"
+
+    @property
     def pictures(self) -> Path:
         return self.path / "pictures"
 
@@ -111,4 +123,7 @@ class RunFolder:
         return parse_versioned(RunState, file.read_bytes(), file) if file.exists() else None
 
     def write_state(self, state: RunState) -> None:
+        state = state.model_copy(
+            update={"format_version": RunState.model_fields["format_version"].default}
+        )
         write_text(self.path / "run.json", state.model_dump_json(indent=2))

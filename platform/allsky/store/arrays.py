@@ -1,27 +1,54 @@
 """Fast access to a store's numeric arrays, through tensorstore."""
 
 import math
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import tensorstore as ts
 
+from allsky.buckets import in_bucket
 from allsky.errors import UserError
 from allsky.store.layout import TIME_DTYPE
 from allsky.store.record import Split
 
 _CACHE_BYTES = 32 << 20
+# A bucket takes tens of milliseconds over any request, so many must be under way at once.
+_BUCKET_REQUESTS = 128
+
+
+def _kvstore(path: Path) -> dict[str, object]:
+    if not in_bucket(path):
+        return {"driver": "file", "path": str(path)}
+    scheme, _, bucket, key = f"{path}/".split("/", 3)
+    driver = {"s3:": "s3", "gs:": "gcs"}[scheme]
+    spec: dict[str, object] = {"driver": driver, "bucket": bucket, "path": key}
+    endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+    if driver == "s3" and endpoint:
+        spec["endpoint"] = endpoint.rstrip("/")
+    if driver == "s3":
+        spec["aws_credentials"] = {"type": _source_of_aws_credentials()}
+    return spec | {f"{driver}_request_concurrency": {"limit": _BUCKET_REQUESTS}}
+
+
+@cache
+def _source_of_aws_credentials() -> str:
+    """Left to search by itself, tensorstore prints an error for each place where it finds none."""
+    from botocore.session import get_session
+
+    method = getattr(get_session().get_credentials(), "method", None)
+    return {"env": "environment", "iam-role": "imds"}.get(str(method), "default")
 
 
 def open_array(path: Path, *, cached: bool = False) -> ts.TensorStore:
     """Open one array. `cached` is for small ones whose chunks are read many times."""
     spec = {
         "driver": "zarr3",
-        "kvstore": {"driver": "file", "path": str(path)},
+        "kvstore": _kvstore(path),
         # Otherwise a lost file would read as missing pixels.
         "fill_missing_data_reads": False,
         "store_data_equal_to_fill_value": True,

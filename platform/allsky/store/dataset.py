@@ -15,4 +15,4 @@ def open_store(path: str | os.PathLike[str]) -> xr.Dataset:
     if not read_record(store).complete:
         warnings.warn(f"{store} is unfinished: this is what has been written.", stacklevel=2)
     # Without dask: a task per sample would take minutes just to plan on a large store.
-    return xr.open_zarr(store, chunks=None)
+    return xr.open_zarr(str(store), chunks=None)

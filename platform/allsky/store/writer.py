@@ -6,7 +6,6 @@ the shapes that xarray sees, so replacing it is the commit.
 
 import hashlib
 import math
-import shutil
 import time
 import warnings
 from collections import Counter
@@ -19,7 +18,8 @@ import numpy as np
 import zarr
 
 from allsky.errors import UserError
-from allsky.files import exclusive, require_absent, staged
+from allsky.files import remove, require_absent, staged, write_text
+from allsky.locks import exclusive
 from allsky.store.arrays import open_array
 from allsky.store.layout import Variable, layout_of
 from allsky.store.record import (
@@ -43,7 +43,7 @@ class _Appender:
 
     def __init__(self, path: Path, length: int) -> None:
         self.length, self.held = length, 0
-        self.array: Any = zarr.open_array(path)
+        self.array: Any = zarr.open_array(str(path))
         self.rows_per_file = (self.array.shards or self.array.chunks)[0]
         self.buffer = np.empty((self.rows_per_file, *self.array.shape[1:]), self.array.dtype)
         # tensorstore is faster by far, but has no type for text.
@@ -97,10 +97,8 @@ class StoreWriter:
             for split in SPLITS
         }
         self._outcomes = {source.id: _outcome(source) for source in self.sources}
-        self._committed_sources = len(self.sources)
+        self._lines = [source.model_dump_json() + "\n" for source in self.sources]
         self._committed_at_s = time.monotonic()
-        with (path / SOURCES_FILE).open("r+b") as lines:
-            lines.truncate(sum(len(lines.readline()) for _ in self.sources))
         self._start_source()
 
     @property
@@ -170,9 +168,8 @@ class StoreWriter:
         """Make every ended source permanent."""
         for appender in self._appenders.values():
             appender.flush()
-        with (self.path / SOURCES_FILE).open("a", encoding="utf-8") as lines:
-            for source in self.sources[self._committed_sources :]:
-                lines.write(source.model_dump_json() + "\n")
+        self._lines += [new.model_dump_json() + "\n" for new in self.sources[len(self._lines) :]]
+        write_text(self.path / SOURCES_FILE, "".join(self._lines))
         self.update(
             format_version=StoreRecord.model_fields["format_version"].default,
             complete=complete,
@@ -180,7 +177,7 @@ class StoreWriter:
             repaired=self.tally("repaired"),
         )
         _publish(self.path, self.record)
-        self._committed_sources, self._committed_at_s = len(self.sources), time.monotonic()
+        self._committed_at_s = time.monotonic()
 
 
 @contextmanager
@@ -199,14 +196,15 @@ def writing(path: Path, empty: StoreRecord) -> Iterator[StoreWriter]:
             raise UserError(
                 f"{path} was made with {before}, and this has {after}. Choose another --out."
             )
-    with exclusive(path / ".lock", str(path)):
-        try:
-            writer = StoreWriter(path)
+    locked = False
+    try:
+        with exclusive(path / ".lock", str(path)):
+            locked, writer = True, StoreWriter(path)
             yield writer
             writer.commit(complete=True)
-        finally:
-            if not read_record(path).length:
-                shutil.rmtree(path)
+    finally:
+        if locked and not read_record(path).length:
+            remove(path)
 
 
 def _create(path: Path, record: StoreRecord) -> None:

@@ -2,13 +2,13 @@
 
 import logging
 import os
-import re
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
-from allsky.errors import UserError
-from allsky.files import home
+from allsky.errors import UserError, without_secrets
+from allsky.files import absolute, home
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -28,13 +28,19 @@ def tracking_uri() -> str:
     return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{home() / 'mlflow.db'}"
 
 
+def database_folder() -> Path | None:
+    """Where the database is, if it is a file."""
+    uri = tracking_uri()
+    return absolute(uri.removeprefix("sqlite:///")).parent if uri.startswith("sqlite:") else None
+
+
 def connect() -> tuple["MlflowClient", str]:
     """A client, and the id of the experiment that holds allsky's runs."""
     for name, value in QUIET_MLFLOW.items():
         os.environ.setdefault(name, value)
     from mlflow import MlflowClient, MlflowException
 
-    for logger in ("mlflow", "alembic"):
+    for logger in ("mlflow", "alembic", "urllib3"):
         logging.getLogger(logger).setLevel(logging.ERROR)
     uri = tracking_uri()
     home().mkdir(parents=True, exist_ok=True)
@@ -45,7 +51,7 @@ def connect() -> tuple["MlflowClient", str]:
             experiment = client.get_experiment_by_name(EXPERIMENT)
         except MlflowException as error:
             raise UserError(
-                f"MLflow cannot be used at {re.sub('//[^/]*@', '//', uri)} ({error.error_code}). "
+                f"MLflow cannot be used at {without_secrets(uri)} ({error.error_code}). "
                 "Set MLFLOW_TRACKING_URI to a running server or a database, or unset it."
             ) from None
         if experiment is None:

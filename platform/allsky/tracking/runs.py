@@ -1,12 +1,14 @@
 """One MLflow run, which keeps its id and one point per step across restarts."""
 
 import subprocess
+import tempfile
 import time
 from collections.abc import Mapping
 from pathlib import Path
 
 from allsky import __version__
-from allsky.errors import UserError
+from allsky.errors import UserError, without_secrets
+from allsky.files import copy_file
 from allsky.tracking.client import connect
 
 _FLUSH_EVERY_S = 5.0
@@ -28,7 +30,7 @@ def create_run(name: str, parameters: Mapping[str, object], tags: Mapping[str, s
     from mlflow.entities import Param
 
     run_id = client.create_run(experiment_id, run_name=name, tags=dict(tags)).info.run_id
-    client.log_batch(run_id, params=[Param(k, str(v)) for k, v in parameters.items()])
+    client.log_batch(run_id, params=[Param(k, without_secrets(v)) for k, v in parameters.items()])
     return run_id
 
 
@@ -59,7 +61,8 @@ class TrackedRun:
         except MlflowException as error:
             raise UserError(
                 f"MLflow cannot go on with run {run_id}. Use the MLFLOW_TRACKING_URI and "
-                f"ALLSKY_HOME that it began with, or choose a new run.name. ({error.message})"
+                f"ALLSKY_HOME that it began with, or choose a new run.name. "
+                f"({without_secrets(error.message)})"
             ) from None
         self._latest = dict(data.metrics)
         self._last_steps = {
@@ -93,16 +96,30 @@ class TrackedRun:
     def flush(self) -> None:
         from mlflow.entities import Metric
 
-        self.client.log_batch(self.id, metrics=[Metric(*point) for point in self._pending])
+        if self._pending:
+            self.client.log_batch(self.id, metrics=[Metric(*point) for point in self._pending])
         self._pending, self._flushed_at_s = [], time.monotonic()
 
     def log_file(self, file: Path, folder: str | None = None) -> None:
-        self.client.log_artifact(self.id, str(file), folder)
+        """The file may be in a bucket."""
+        with tempfile.TemporaryDirectory() as scratch:
+            copy_file(file, local := Path(scratch, file.name))
+            self.client.log_artifact(self.id, str(local), folder)
+
+    def log_image(self, file: Path, name: str, step: int) -> None:
+        """One of a series that MLflow's charts can step through."""
+        from PIL import Image
+
+        with file.open("rb") as content:
+            image = Image.open(content).convert("RGB")
+        self.client.log_image(self.id, image, key=name, step=step, synchronous=True)
 
     def set_tags(self, tags: Mapping[str, object]) -> None:
         from mlflow.entities import RunTag
 
-        self.client.log_batch(self.id, tags=[RunTag(k, str(v)) for k, v in tags.items()])
+        self.client.log_batch(
+            self.id, tags=[RunTag(k, without_secrets(v)) for k, v in tags.items()]
+        )
 
     def end(self, status: str) -> None:
         self.flush()

@@ -1,13 +1,18 @@
 """A run as a worker sees it: everything decided, and nothing built yet."""
 
+import gc
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from allsky.models.card import ModelCard
+import torch
+
+from allsky.errors import OutOfMemory
+from allsky.files import local_copy, remove
+from allsky.models.card import CARD_FILE, ModelCard
 from allsky.models.folder import (
     Model,
     model_with,
@@ -21,7 +26,7 @@ from allsky.store.feeds import Feed
 from allsky.train.checkpoints import Checkpoint, Checkpoints
 from allsky.train.cost import Cost
 from allsky.train.engine import Engine
-from allsky.train.events import Reporter, Started
+from allsky.train.events import Noted, Reporter, Started
 from allsky.train.hardware import fit_to_hardware, free_memory_bytes
 from allsky.train.initial import starting_model
 from allsky.train.journal import journalled
@@ -70,28 +75,68 @@ class Job:
     starts, and begins from the latest one before that."""
     pause_at: int | None = None
     """Stop after this step, to go on later."""
+    micro_batch_limit: int | None = None
+    """Set once memory has run out."""
     networks: Mapping[str, Callable[..., Any]] = field(default_factory=NETWORKS.copy)
 
+    @property
+    def finished(self) -> bool:
+        return (self.model_folder / CARD_FILE).exists()
+
     def run(self, world: World, report: Reporter, stream: BatchStream = read_ahead) -> None:
-        """Train from the latest checkpoint, or from the start, and save the model."""
+        """Train from the latest checkpoint, or from the start, and save the model.
+
+        If memory runs out on one of several ranks, the others cannot follow, so whoever started
+        them must start them again with `after`.
+        """
         NETWORKS.update(self.networks)
-        if world.rank == 0:
-            report = journalled(report, self.journal)
+        try:
+            self._train(
+                world, journalled(report, self.journal) if world.rank == 0 else report, stream
+            )
+        except OutOfMemory as error:
+            if world.size > 1:
+                raise
+            smaller = self.after(error, report)
+        else:
+            if world.rank == 0:
+                self._save_model()
+            return
+        gc.collect()
+        smaller.run(world, report, stream)
+
+    def after(self, error: OutOfMemory, report: Reporter) -> Self:
+        """The same job at half the micro-batch."""
+        if not (half := error.micro_batch_size // 2):
+            raise error
+        report(Noted(f"Memory ran out. Going on from the last checkpoint, {half} at a time."))
+        return replace(self, micro_batch_limit=half)
+
+    def _train(self, world: World, report: Reporter, stream: BatchStream) -> None:
         loop, first_step = self.start(world, report)
-        if steps := range(first_step, self.pause_at or self.steps):
+        last_step, skipped = self.pause_at or self.steps, self.train.skip_steps or 0
+        if steps := range(first_step + skipped, last_step + skipped):
             with closing(stream(self.feed, steps, world.rank, world.size)) as batches:
-                loop.run(batches, first_step, steps.stop)
-        if world.rank == 0 and max(first_step, steps.stop) == self.steps:
-            final = self._latest_checkpoint()
-            assert final
-            result = {"step": final.manifest.step, "val_loss": final.manifest.val_loss}
-            weights = final.weights(weightless_model(self.card))
-            card, prompts = self.card.model_copy(update=result), self.objective.prompts(self.feed)
-            save_model(self.model_folder, card, weights, prompts)
+                try:
+                    loop.run(batches, first_step, last_step)
+                except (RuntimeError, MemoryError) as error:
+                    if not _is_lack_of_memory(error):
+                        raise
+                    raise OutOfMemory(loop.micro_batch_size) from None
+
+    def _save_model(self) -> None:
+        final = self.checkpoints.latest()
+        if not final or final.manifest.step < self.steps or self.finished:
+            return
+        result = {"step": final.manifest.step, "val_loss": final.manifest.val_loss}
+        weights = final.weights(weightless_model(self.card))
+        card, prompts = self.card.model_copy(update=result), self.objective.prompts(self.feed)
+        remove(self.model_folder)  # an upload that was cut short
+        save_model(self.model_folder, card, weights, prompts)
 
     def start(self, world: World, report: Reporter) -> tuple[Loop, int]:
         """Build the loop, and say how many steps are already done."""
-        checkpoint = self._latest_checkpoint()
+        checkpoint, cost = self._latest_checkpoint(world, report), Cost(self)
         first_step = checkpoint.manifest.step if checkpoint else 0
         fit = fit_to_hardware(
             weightless_model(self.card),
@@ -100,8 +145,11 @@ class Job:
             world,
             self.steps - first_step,
             free_memory_bytes(world),
-            Cost(self).demand,
+            cost.demand,
         )
+        if self.micro_batch_limit and self.micro_batch_limit < fit.micro_batch_size:
+            fit = replace(fit, micro_batch_size=self.micro_batch_limit)
+        world.pulse.beat("building the model")
         model = self._model(checkpoint).to(world.device)
         parameters = sum(parameter.numel() for parameter in model.parameters())
         growth = weight_growth(self.card, self.optimizer.base_width)
@@ -135,20 +183,27 @@ class Job:
             checkpoints=self.checkpoints,
             report=report,
             branch_points=self.branch_points,
+            flops_per_sample=cost.flops_per_sample,
+            earlier_seconds=checkpoint.manifest.train_seconds if checkpoint else 0,
         )
         return loop, first_step
 
-    def _latest_checkpoint(self) -> Checkpoint | None:
-        found = [self.checkpoints.latest()]
+    def _latest_checkpoint(self, world: World, report: Reporter) -> Checkpoint | None:
+        found = [self.checkpoints.latest_sound(world, report)]
         if self.branch_points:
             shared_steps = min(self.optimizer.cooldown_start(self.steps), self.steps - 1)
-            found.append(self.branch_points.latest(shared_steps))
+            found.append(self.branch_points.latest_sound(world, report, shared_steps))
         return max(filter(None, found), key=lambda held: held.manifest.step, default=None)
 
     def _model(self, checkpoint: Checkpoint | None) -> Model:
         if checkpoint:
             weights = checkpoint.weights(weightless_model(self.card))
             return model_with(self.card, weights, checkpoint.folder)
-        return starting_model(
-            self.card, self.parent_folder, self.train.seed, self.optimizer.base_width
-        )
+        parent = local_copy(self.parent_folder) if self.parent_folder else None
+        return starting_model(self.card, parent, self.train.seed, self.optimizer.base_width)
+
+
+def _is_lack_of_memory(error: Exception) -> bool:
+    """PyTorch has no class for the CPU's."""
+    on_cpu = "can't allocate memory" in str(error)
+    return on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)

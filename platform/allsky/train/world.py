@@ -1,12 +1,16 @@
 """This process's place among the workers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch import distributed as dist
 
 from allsky.errors import UserError
+from allsky.train.events import Pulse
+
+T = TypeVar("T")
 
 
 def local_device(wanted: str = "auto") -> torch.device:
@@ -26,6 +30,9 @@ class World:
     size: int = 1
     local_size: int = 1
     """How many of the workers are on this machine."""
+    hosts: dist.ProcessGroup | None = None
+    """The same ranks over their CPUs, through which they agree without waiting for a GPU."""
+    pulse: Pulse = field(default_factory=Pulse)
 
     def sum(self, values: Tensor) -> Tensor:
         """Add up over all ranks, in place."""
@@ -34,10 +41,26 @@ class World:
         return values
 
     def min(self, value: int) -> int:
-        values = torch.tensor(value, device=self.device)
+        return self._reduce([value], dist.ReduceOp.MIN)[0]
+
+    def any(self, *flags: bool) -> list[bool]:
+        """For each flag, whether any rank has it."""
+        return [bool(flag) for flag in self._reduce(list(flags), dist.ReduceOp.MAX)]
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value."""
+        values = [value] * self.size
         if self.size > 1:
-            dist.all_reduce(values, dist.ReduceOp.MIN)
-        return int(values)
+            self.pulse.beat("waiting for the others")
+            dist.all_gather_object(values, value, self.hosts)
+        return values
 
     def barrier(self) -> None:
         self.min(0)
+
+    def _reduce(self, values: list[int], operation: Any) -> list[int]:
+        if self.size == 1:
+            return [int(value) for value in values]
+        self.pulse.beat("waiting for the others")
+        dist.all_reduce(tensor := torch.tensor(values, dtype=torch.int64), operation, self.hosts)
+        return tensor.tolist()
