@@ -7,6 +7,7 @@ import torch
 import allsky
 from allsky.api.evaluate import evaluate
 from allsky.errors import UserError
+from allsky.models.card import read_card
 from finetuning import saved_parent, tuning_job
 from labelled import labelled_store
 from support import run_plain
@@ -97,3 +98,24 @@ def test_labels_of_another_kind_are_refused(cli, cloud_model, curtains, chip_sto
     ]:
         status, _, error = cli("evaluate", *arguments)
         assert status == 2 and message in error
+
+
+def test_a_users_own_split_keeps_its_test_chips_for_the_model_that_trained_on_it(
+    cli, chip_store, tmp_path
+):
+    chips, splits = allsky.open_store(chip_store), ("train", "train", "val", "test")
+    places = zip(chips.lat.values, chips.lon.values, chips.time.values, splits, strict=False)
+    rows = [f"{lat},{lon},{str(time)[:19]},{lat},{split}" for lat, lon, time, split in places]
+    (points := tmp_path / "points.csv").write_text("\n".join(["lat,lon,time,value,split", *rows]))
+    assert (
+        cli("prepare", "labels", chip_store, points, "--unit=m", "--out", tmp_path / "own")[0] == 0
+    )
+    model = trained(tmp_path / "own", tmp_path / "run", {"train.steps": 1})
+    evaluation = evaluate(model, tmp_path / "own")
+    assert (evaluation.samples, evaluation.left_out) == (1, 0)
+    assert any("split is your own" in note for note in evaluation.notes)
+
+    card = read_card(model).model_copy(update={"data_fingerprint": "of another store"})
+    (model / "card.json").write_text(card.model_dump_json())
+    with pytest.raises(UserError, match="none is left"):
+        evaluate(model, tmp_path / "own")

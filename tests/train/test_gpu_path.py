@@ -9,9 +9,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from allsky.models.blocks import repeated_blocks
 from allsky.objectives.base import to_device
 from allsky.train.world import World, local_device
+from finetuning import tuning_job
+from labelled import labelled_store
 from support import CPU, gfm_job, job_for
 
 PRESETS = ["svtoa-tiny", "svtoa-huge-paper", "weathergfm-tiny", "weathergfm-base-paper"]
+LABEL_EXTENTS = {"labels-tiny": "pixel", "clouds-tiny": "curtain", "clouds-fcn-paper": "curtain"}
 # Each of these makes the host wait for a value from the device.
 WAITS = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "is_nonzero", "_unique2"}
 on_gpu = pytest.mark.skipif(local_device().type != "cuda", reason="there is no GPU")
@@ -23,6 +26,9 @@ def started(chip_store, event_store, tmp_path):
         changes = {key.replace("_", ".", 1): value for key, value in changes.items()}
         if preset.startswith("svtoa"):
             job = job_for(chip_store, tmp_path, changes, preset)
+        elif extent := LABEL_EXTENTS.get(preset):
+            store = labelled_store(tmp_path / "labels.zarr", extent, counts=(2, 1, 1))
+            job = tuning_job(store, tmp_path / "run", changes, preset=preset)
         else:
             job = gfm_job(event_store, tmp_path, preset, changes)
         loop, _ = job.start(World(device), lambda event: None)
@@ -42,7 +48,7 @@ class Kernels(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("preset", [*PRESETS, *LABEL_EXTENTS])
 def test_a_step_never_asks_the_device_for_a_value(started, preset, precision):
     _, step = started(preset, train_precision=precision, train_batch_size=2)
     with Kernels() as kernels:

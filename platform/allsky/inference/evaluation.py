@@ -40,6 +40,8 @@ class Evaluation:
     synthetic: bool
     notes: list[str]
     scores: list[Score]
+    units: dict[str, str] = field(default_factory=dict)
+    """By task: the unit of its errors and thresholds, where it has one."""
     curves: list[Curve] = field(default_factory=list)
     picture: Picture | None = None
     """For labels: the input, truth, prediction and difference of the first samples."""

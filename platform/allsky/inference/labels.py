@@ -89,6 +89,7 @@ def evaluate_labels(
         ],
         curves=[curve for method, held in sums.items() for curve in _curves(labels, method, held)],
         picture=picture,
+        units={labels.name: labels.unit} if labels.unit else {},
     )
 
 

@@ -15,11 +15,15 @@ from allsky.store import splits
 from allsky.store.arrays import StoreReader
 from allsky.store.feeds import StoredChips, scoring_order
 from allsky.store.layout import CHIP_COORDINATES
-from allsky.store.record import Split, StoreRecord
+from allsky.store.record import Footprint, Split, StoreRecord, read_sources
 
 LIGHTS = ("_day", "_night", "")
 """The last is for chips whose light is unknown."""
 _FORWARD_CHIPS = 8
+_OWN_SPLIT = (
+    "The split is your own: test chips may border training chips, and a parent may have "
+    "pre-trained on them."
+)
 
 
 def lights(batch: Batch) -> np.ndarray:
@@ -42,6 +46,7 @@ class ScoredChips:
     scored: int = 0
     left_out: int = 0
     undated: bool = False
+    own_split: bool = False
 
     def parts(
         self, places: tuple[int, ...], variables: tuple[str, ...] = ()
@@ -51,7 +56,7 @@ class ScoredChips:
         names += ("orbit",) * (self.record.split_rule == "orbit")
         feed = StoredChips(StoreReader(self.store), self.record.counts, places, names)
         total = min(size, self.max_samples or size)
-        trained = [box for card in self.cards for box in card.footprints if self.split == "test"]
+        trained = [box for card in self.cards if self.split == "test" for box in self._ground(card)]
         for rows in scoring_order(size, total):
             batch = feed.read(self.split, rows)
             kept = np.flatnonzero(~splits.overlaps(batch, trained))
@@ -63,6 +68,21 @@ class ScoredChips:
             self.left_out += len(rows.index) - len(kept)
             self.on_progress(self.scored + self.left_out, total)
         require_samples(self.scored, self.cards[0], self.store)
+
+    def _ground(self, card: ModelCard) -> set[Footprint]:
+        """Where a model trained, apart from on this very store if the user split its labels.
+
+        Such a split may put neighbours on either side, and still holds each chip once.
+        """
+        labels, sources = self.record.labels, read_sources(self.store, self.record)
+        by_user = any(source.split in ("given", "test") for source in sources)
+        at_home = {source.fingerprint for source in sources} & {
+            *str(card.data_fingerprint).split("+")
+        }
+        if not (by_user and at_home and labels and labels.extent != "curtain"):
+            return {*card.footprints}
+        self.own_split = True
+        return {*card.footprints} - {*splits.merge(box for s in sources for box in s.footprints)}
 
     def _groups(self, batch: Batch) -> np.ndarray:
         """Chips that are not independent share a group: an orbit's, a day's or a block's."""
@@ -85,6 +105,7 @@ class ScoredChips:
             left_out=self.left_out,
             data_fingerprint=record.fingerprint,
             synthetic=record.synthetic or any(each.synthetic for each in self.cards),
-            notes=[*dict.fromkeys(note for own in usual for note in own), *notes],
+            notes=[*dict.fromkeys(note for own in usual for note in own), *notes]
+            + [_OWN_SPLIT] * self.own_split,
             **found,
         )

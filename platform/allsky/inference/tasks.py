@@ -82,7 +82,14 @@ def evaluate_tasks(
         synthetic=card.synthetic or scorer.record.synthetic,
         notes=notes,
         scores=scores,
+        units=_units(scorer, tasks) if scorer.protocol == "pooled" else {},
     )
+
+
+def _units(scorer: TaskScorer, tasks: Sequence[Task]) -> dict[str, str]:
+    """Of the tasks whose targets all have one unit."""
+    found = {t.name: {scorer.record.encodings[name].unit for name in t.targets} for t in tasks}
+    return {name: min(units) for name, units in found.items() if len(units) == 1}
 
 
 def _problem(scorer: TaskScorer, task: Task) -> str | None:
