@@ -59,6 +59,7 @@ def test_a_model_of_curtains_takes_its_track(tmp_path, load_pyfunc):
     np.testing.assert_allclose(found, model.predict(x, track).detach(), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_model_of_frames_takes_its_task(event_store, tmp_path, load_pyfunc):
     run_plain(job := gfm_job(event_store, tmp_path, changes={"train.steps": 1}))
     uri, x = registered("frames", job.model_folder), np.random.default_rng(0).random((3, 2, 16, 16))

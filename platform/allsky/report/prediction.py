@@ -40,11 +40,11 @@ def draw_prediction(source: Path, file: Path) -> None:
         panels = [*list(_fields(latest))[: _MOST_PANELS - 1], ("quality", latest["quality"])]
 
         curtain = "height" in dimensions
-        columns = 1 if curtain else min(len(panels), _MOST_COLUMNS)
-        rows = math.ceil(len(panels) / columns)
+        rows = len(panels) if curtain else math.ceil(len(panels) / _MOST_COLUMNS)
+        columns = math.ceil(len(panels) / rows)
         size = (10, 2.4 * rows + 0.5) if curtain else (4.8 * columns, 4 * rows + 0.5)
         figure = Figure(size, layout="constrained")
-        place = f", {node.name}" if tree.children else ""
+        place = f"\n{node.name}" if tree.children else ""
         title = f"{tree.attrs['title']}{place}, from {_minute(latest['time'])} UTC"
         figure.suptitle(heading(title, SYNTHETIC_ATTRIBUTE in tree.attrs), parse_math=False)
         for number, (caption, field) in enumerate(panels, start=1):

@@ -89,6 +89,7 @@ def test_gdal_and_xarray_place_an_abi_scan_alike(thermal, scan, tmp_path, task, 
         assert flagged(output, Quality.PADDED)[0].sum() == 13
 
 
+@pytest.mark.slow
 def test_the_real_night_scan_lies_where_satpy_puts_it_and_is_flagged(tmp_path):
     import satpy
 
@@ -113,7 +114,7 @@ def test_scans_of_one_sector_share_a_time_axis_and_night_is_flagged(model, scan,
 
 def test_other_ground_gets_a_group_and_space_has_no_position(thermal, scan, tmp_path):
     write_scan(scan, NIGHT, size_px=200, corner_px=(1500, 1500))
-    result = predict(thermal, scan, tmp_path / "out.nc", plot=tmp_path / "out.png")
+    result = predict(thermal, scan, tmp_path / "out.nc")
     with xr.open_datatree(tmp_path / "out.nc") as tree:
         assert list(tree.children) == result["groups"]
         inland, limb = (tree[name] for name in result["groups"])
@@ -193,6 +194,7 @@ def test_gdal_warps_a_modis_swath_by_its_positions(thermal, tmp_path):
     assert np.abs(carried - lat).mean() < 0.02
 
 
+@pytest.mark.slow
 def test_a_real_modis_subset_narrower_than_a_tile(tmp_path):
     granule = next(real_data("modis/granules").glob("*.0140.*"))
     model = saved_model(tmp_path / "model", ("modis_31",))
@@ -214,6 +216,7 @@ def test_a_cf_scene_is_matched_by_wavelength_and_keeps_its_axes(thermal, tmp_pat
     assert (lon[0, 0], lat[0, 0]) == pytest.approx((179.5, 41.39))
 
 
+@pytest.mark.slow
 def test_a_scene_from_satpy_keeps_its_projection(thermal, scan, tmp_path):
     theirs = predicted(thermal, scan, tmp_path / "out.nc", reader="abi_l1b", task="reconstruction")
     _, lon, lat = gdal_lon_lat(tmp_path / "out.nc", "abi_c14")
