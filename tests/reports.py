@@ -112,7 +112,7 @@ def browser_page(width=1280, height=800):
             executable_path=chromium, args=_NO_BACKGROUND_NETWORKING
         )
         page = browser.new_page(viewport={"width": width, "height": height})
-        page.set_default_timeout(120_000)
+        page.set_default_timeout(60_000)
         page.route("**/*", screen)
         page.on("console", lambda message: message.type == "error" and errors.append(message.text))
         page.on("pageerror", lambda error: errors.append(str(error)))

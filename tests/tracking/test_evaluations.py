@@ -64,4 +64,4 @@ def test_an_evaluation_is_kept_with_the_run_and_shown_on_the_version(tmp_path):
     version = find_version(uri)
     assert version.tags[f"{trial}/task/rmse"] == "2.5 (2.4 to 2.6)"
     assert version.description.startswith("The card.") and "3.5" not in version.description
-    assert "| 4.5 (4.4 to 4.6) | persistence 5 |" in version.description
+    assert "rmse 4.5 (4.4 to 4.6)**. Baselines: persistence 5." in version.description

@@ -22,6 +22,7 @@ _PARTS_TO_DRAW = 3
 _SKILL = "csi"
 """Of the scores at each threshold, the one that is tabled and drawn."""
 _SPREAD = "prompt_"
+_IN_THE_UNIT = ("rmse", "mae", "threshold")
 _READING = "In brackets: 95% interval. Bold: the best in its column. Italics: baselines."
 
 
@@ -70,6 +71,12 @@ def every_score(contests: Sequence[Contest]) -> Table:
     return Table("every score", [*map(Column, titles), Column("value")], rows, "", synthetic)
 
 
+def _label(contest: Contest, task: str, metric: str) -> str:
+    unit = contest.evaluation.units.get(task)
+    measured = unit and metric.partition("_")[0] in _IN_THE_UNIT
+    return metric_words(metric) + f" ({unit})" * bool(measured)
+
+
 def _cell(score: Score | None) -> Cell:
     return Cell(score.value, score.low, score.high) if score else Cell()
 
@@ -105,7 +112,7 @@ def _overview(contest: Contest) -> Table:
                 blank: list[Score | None] = [None] * len(contest.headlines)
                 scores = rows.setdefault((row.method, row.label), (row, blank))[1]
                 scores[place] = row.scores.get(metric)
-    columns = {f"{task} {metric_words(m)}": m for task, m in contest.headlines.items()}
+    columns = {f"{task} {_label(contest, task, m)}": m for task, m in contest.headlines.items()}
     return _table("Every task", columns, list(rows.values()), contest.synthetic)
 
 
@@ -119,6 +126,9 @@ class _Task:
     def _names(self) -> dict[str, ScoreName]:
         rows = self._rows(_MOST_DETAILED_RUNS)
         return parse_names(list(dict.fromkeys(metric for row in rows for metric in row.scores)))
+
+    def _label(self, metric: str) -> str:
+        return _label(self.contest, self.name, metric)
 
     def _rows(self, most: int) -> list[Row]:
         return self.contest.models(self.name)[:most] + self.contest.baselines(self.name)
@@ -156,7 +166,7 @@ class _Task:
             (row, [row.scores.get(metric) for metric in metrics])
             for row in self._rows(_MOST_DETAILED_RUNS)
         ]
-        columns = {metric_words(metric): metric for metric in metrics}
+        columns = {self._label(metric): metric for metric in metrics}
         return _table(f"{self.name}: scores", columns, rows, self.contest.synthetic)
 
     def _styles(self) -> Iterator[tuple[Row, str]]:
@@ -192,7 +202,8 @@ class _Task:
                 title = [metric_words(part), "" if lead is None else f"{lead:g} minutes ahead"]
                 shown = ", ".join(filter(None, title)) or "overall"
                 series = self._series(levels)
-                yield Panel("threshold", metric_words(_SKILL), series, shown, y_range=(-0.02, 1))
+                labels = self._label("threshold"), self._label(_SKILL)
+                yield Panel(*labels, series, shown, y_range=(-0.02, 1))
 
     def _by_lead(self) -> Iterator[Panel]:
         headline = self._names[self.contest.headlines[self.name]].family
@@ -201,7 +212,7 @@ class _Task:
             if name.lead_minutes is not None and name.family in (headline, _SKILL):
                 panels[metric.rpartition("_lead_")[0]][metric] = name.lead_minutes
         for metric, leads in panels.items():
-            yield Panel("lead (minutes)", metric_words(metric), self._series(leads))
+            yield Panel("lead (minutes)", self._label(metric), self._series(leads))
 
     def _by_part(self) -> Iterator[Panel]:
         panels: dict[str, dict[str, str]] = defaultdict(dict)
@@ -212,7 +223,7 @@ class _Task:
         for family, parts in panels.items():
             if len(parts) >= _PARTS_TO_DRAW:
                 series = self._series({m: n for n, m in enumerate(parts)}, joined=False)
-                yield Panel("", metric_words(family), series, categories=list(parts.values()))
+                yield Panel("", self._label(family), series, categories=list(parts.values()))
 
     def _curves(self) -> Iterator[Panel]:
         panels: dict[str, Panel] = {}

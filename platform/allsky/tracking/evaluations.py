@@ -130,12 +130,12 @@ def _show_on_version(
         interval = "" if score.low is None else f" ({score.low:.4g} to {score.high:.4g})"
         text = f"{score.value:.4g}{interval}"
         client.set_model_version_tag(version.name, version.version, _key(trial, score), text)
-        lines.append(f"| {task} | {score.metric} | {text} | {baselines} |")
-    header = ["| Task | Score | Model (95% interval) | Baselines |", "|---|---|---|---|"]
-    table = "\n".join([f" {trial}", describe_trial(evaluation), "", *header, *lines])
+        lines.append(f"- {task}: **{score.metric} {text}**. Baselines: {baselines or 'none'}.")
+    about = f"{describe_trial(evaluation)} In brackets: 95% interval."
+    listed = "\n".join([f" {trial}", about, "", *lines])
     card, *earlier = (version.description or "").split(_HEADING)
     others = [part for part in earlier if not part.startswith(f" {trial}\n")]
-    description = _HEADING.join([card, table, *others])[:_MAX_DESCRIPTION]
+    description = _HEADING.join([card, listed, *others])[:_MAX_DESCRIPTION]
     client.update_model_version(version.name, version.version, description)
 
 

@@ -1,5 +1,6 @@
 """MLflow's own server, on this machine alone."""
 
+import json
 import os
 import socket
 import subprocess
@@ -17,26 +18,23 @@ from allsky.tracking.client import connect, tracking_uri
 
 _HOST = "127.0.0.1"
 _START_TIMEOUT_S = 120
-# Without it, MLflow opens on its pages for language-model traces, which are empty.
-_TRAINING_EXPERIMENT = ("mlflow.experimentKind", "custom_model_development")
-_COLUMNS = (
-    "attributes.`Models`",
-    "params.`preset`",
-    "metrics.`val_loss`",
-    "metrics.`loss`",
-    "metrics.`samples`",
-    "metrics.`flops`",
-    "metrics.`samples_per_s`",
-)
+_VIEW = "allsky"
+_METRICS = ("val_loss", "loss", "samples", "flops", "train_seconds", "samples_per_s")
+_COLUMNS = ["attributes.`Models`", "params.`preset`", *(f"metrics.`{name}`" for name in _METRICS)]
+_EXPERIMENT_TAGS = {
+    # Without this, MLflow opens on its pages for language-model traces, which are empty.
+    "mlflow.experimentKind": "custom_model_development",
+    f"mlflow.sharedViewState.{_VIEW}": json.dumps({"selectedColumns": _COLUMNS}),
+}
 
 
 def runs_page(server: str) -> str:
     """The address of the table of runs, with the columns that every model has."""
     client, experiment_id = connect()
-    if _TRAINING_EXPERIMENT[0] not in client.get_experiment(experiment_id).tags:
-        client.set_experiment_tag(experiment_id, *_TRAINING_EXPERIMENT)
-    columns = requests.utils.quote(",".join(_COLUMNS), safe=",")
-    return f"{server.rstrip('/')}/#/experiments/{experiment_id}/runs?selectedColumns={columns}"
+    for tag in _EXPERIMENT_TAGS.keys() - client.get_experiment(experiment_id).tags.keys():
+        client.set_experiment_tag(experiment_id, tag, _EXPERIMENT_TAGS[tag])
+    view = f"workflowType=machine_learning&viewStateShareKey={_VIEW}"
+    return f"{server.rstrip('/')}/#/experiments/{experiment_id}/runs?{view}"
 
 
 @contextmanager
