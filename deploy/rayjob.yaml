@@ -13,6 +13,7 @@ spec:
   shutdownAfterJobFinishes: true
   rayClusterSpec:
     rayVersion: 2.61.0
+    authOptions: {mode: token}  # Ray starts only with a token; this needs KubeRay 1.5.1
     enableInTreeAutoscaling: true
     autoscalerOptions:
       version: v2

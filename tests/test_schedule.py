@@ -1,4 +1,7 @@
+import time
+
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
@@ -44,6 +47,13 @@ def test_a_late_step_of_a_huge_store_needs_no_earlier_ones():
     rows = training_rows(0, 300_000, 16_384, 10**12)
     assert len(set(rows.index)) == 16_384
     assert 0 <= rows.index.min() < 10**10 < rows.index.max() < 10**12
+
+
+@pytest.mark.parametrize("step", [0, 6103, 305_175])
+def test_the_schedule_of_100_million_chips_starts_at_once(step):
+    started_s = time.thread_time()
+    assert len(training_rows(0, step, 16_384, 10**8).index) == 16_384
+    assert time.thread_time() - started_s < 1
 
 
 def test_a_scored_sample_keeps_its_key_in_any_batch():

@@ -1,5 +1,6 @@
 """The error for a user's mistake, and help with wording it."""
 
+import errno
 import os
 import re
 from collections.abc import Iterable
@@ -52,6 +53,11 @@ class OutOfMemory(UserError):
             f"Memory ran out at a micro-batch of {self.micro_batch_size}. Set train.recompute=1, "
             "or use more workers with cluster.zero=3. `allsky plan` shows what fits."
         )
+
+
+def is_full_disk(error: BaseException) -> bool:
+    """By its words, since not every library raises `OSError` for it."""
+    return any(os.strerror(number) in str(error) for number in (errno.ENOSPC, errno.EDQUOT))
 
 
 def without_secrets(text: object) -> str:

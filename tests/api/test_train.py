@@ -120,8 +120,10 @@ def test_a_fork_goes_on_from_a_checkpoint_with_its_optimisers_state(run):
     longer = tracked_history(fork("longer", {"train.steps": 7, "optimizer.rate": 1e-4}).run_id)
     assert (longer["loss"][3], len(longer["loss"])) == (losses[3], 7)
     assert longer["loss"][4] != losses[4]
-    skipping = tracked_history(fork("skipping", {"train.skip_steps": 2}).run_id)["loss"]
+    skipping = tracked_history(fork("skipping", kept | {"train.skip_steps": 2}).run_id)["loss"]
     assert skipping[2] == losses[2] and skipping[3] != losses[3]
+    onward = fork("onward", {"run.fork_from": "skipping@4"})
+    assert tracked_history(onward.run_id)["loss"] == skipping
 
     for changes, message in [
         ({"run.fork_from": "origin@3"}, "It keeps: 2, 4, 6"),

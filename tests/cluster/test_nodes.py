@@ -62,7 +62,6 @@ class Machines:
             "RAY_AUTH_TOKEN": secrets.token_hex(16),
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",
             "RAY_worker_niceness": "0",
-            "GLOO_SOCKET_IFNAME": "eth0",
             "AWS_ENDPOINT_URL": f"http://{HEAD}:9000",
             "AWS_ACCESS_KEY_ID": "test",
             "AWS_SECRET_ACCESS_KEY": secrets.token_hex(16),
@@ -70,6 +69,7 @@ class Machines:
             "MLFLOW_TRACKING_URI": f"http://{HEAD}:5000",
             "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
         }
+        del self.env["GLOO_SOCKET_IFNAME"]  # allsky finds eth0 by itself
 
     def start(self, address, log, *command):
         enter = 'mount --bind "$1" "$2" && cd "$2" && shift 2 && exec "$@"'

@@ -162,7 +162,7 @@ def test_the_nearest_scan_is_taken_and_running_again_adds_nothing(scan, tmp_path
         ({"start": NOON - timedelta(minutes=20)}, [], "over 7.5 minutes"),
         ({"column": 900}, [], "outside the scans' sectors: 2"),
         ({}, ["--max-view-zenith", 10], "viewed at over 10°"),
-        ({"quality": 91}, [], "bad or absent rays: 2"),
+        ({"quality": 91}, [], "with an unplaced one: 2"),
         ({}, ["--max-gap", "nan"], "--max-gap takes"),
         ({}, ["--stride", 0], "--stride takes"),
     ],

@@ -16,6 +16,7 @@ from allsky.api.prepare import prepare_abi, prepare_labels, prepare_scenes
 from allsky.demo.abi import write_scan
 from allsky.demo.cloudsat import write_overpass
 from allsky.prepare.places import Placer
+from allsky.sources.label_rasters import period_in
 from allsky.store.record import read_record, read_sources
 from allsky.store.splits import COMPOSITE_GRID
 from support import json_from, real_data, run_command
@@ -160,6 +161,34 @@ def test_static_labels_are_split_by_ground_and_dated_ones_by_day(tmp_path):
     assert (dated["split_by"], dated["splits"]) == (["date"], {"train": 8, "val": 1, "test": 1})
     static = prepare_labels(store, files[0], tmp_path / "static", classes=CLASSES, static=True)
     assert static["split_by"] == ["ground"] and max(static["splits"].values()) == 10
+
+
+def test_static_labels_are_refused_on_ground_that_named_splits_share(tmp_path):
+    for day, split in ((1, "train"), (2, "test")):
+        write_scan(tmp_path / split, datetime(2020, 6, day, 20), seed=day, size_px=256)
+        prepare_abi(tmp_path / split, tmp_path / "chips", split=split)
+    with pytest.raises(UserError, match="same ground"):
+        labels_of(
+            tmp_path / "chips",
+            constant(tmp_path / "a.tif"),
+            tmp_path / "out",
+            static=True,
+            unit="K",
+        )
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "end"),
+    [
+        ("burn_2019-05-12_1000m", "2019-05-12", "2019-05-12T23:59:59"),
+        ("c_20190512_4326", "2019-05-12", "2019-05-12T23:59:59"),
+        ("ndvi_2019-05-12_2019-05-20", "2019-05-12", "2019-05-20T23:59:59"),
+        ("rain_20190512T1830Z", "2019-05-12T18:30", "2019-05-12T18:30"),
+        ("rain_20190512183015_v2", "2019-05-12T18:30:15", "2019-05-12T18:30:15"),
+    ],
+)
+def test_a_files_name_gives_its_period(name, start, end):
+    assert period_in(name) == (datetime.fromisoformat(start), datetime.fromisoformat(end))
 
 
 def test_a_chip_is_never_in_two_splits(four_chips, tmp_path):

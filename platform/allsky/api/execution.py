@@ -3,15 +3,13 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from allsky.api.progress import log
-from allsky.buckets import in_bucket
 from allsky.files import location
 from allsky.recipes.recipe import Recipe
 from allsky.stopping import Stop, deferred_signals
-from allsky.tracking.client import database_folder
+from allsky.tracking.client import tracking_folders
 from allsky.train.events import Reporter
 
 if TYPE_CHECKING:
@@ -22,7 +20,7 @@ _SHARE = "put {} in a bucket (s3:// or gs://), or on a disk that all nodes mount
 
 
 @contextmanager
-def executor(recipe: Recipe, parent_folder: Path | None) -> Iterator[Execute]:
+def executor(recipe: Recipe) -> Iterator[Execute]:
     """Yields a function that runs a job to its end. On a signal it saves, and then exits."""
     if recipe.cluster.workers == 0:
         yield _in_process
@@ -33,7 +31,7 @@ def executor(recipe: Recipe, parent_folder: Path | None) -> Iterator[Execute]:
         from allsky.cluster.resources import place
 
         placement = place(recipe.cluster)
-        check_nodes = partial(_require_shared, recipe, parent_folder)
+        check_nodes = partial(_require_shared, recipe)
         check_nodes()
 
         def on_ray(job: "Job", report: Reporter) -> None:
@@ -62,14 +60,12 @@ def _exit_if_unfinished(job: "Job", stop: Stop) -> None:
         stop.obey()
 
 
-def _require_shared(recipe: Recipe, parent_folder: Path | None) -> None:
+def _require_shared(recipe: Recipe) -> None:
     from allsky.cluster.sharing import require_shared
 
     assert recipe.run.storage
     read = {location(store): _SHARE.format("data.store") for store in recipe.data.stores}
     written = {location(recipe.run.storage): _SHARE.format("run.storage")}
-    if parent_folder and not in_bucket(recipe.run.storage):
-        read[parent_folder] = _SHARE.format("run.storage, or else train.init_from,")
-    if database := database_folder():
-        written[database] = "set MLFLOW_TRACKING_URI to a server, so that runs outlive this node"
+    for folder in tracking_folders():
+        written[folder] = "set MLFLOW_TRACKING_URI to a server, so that runs outlive this node"
     require_shared(read, written)

@@ -1,6 +1,6 @@
 """What the driver does with a run's events: track them, draw them and tell the user."""
 
-from collections.abc import Iterable
+from collections import deque
 from contextlib import suppress
 from functools import partial
 
@@ -24,12 +24,12 @@ class Monitor:
         self, run: TrackedRun, card: ModelCard, folder: RunFolder, progress: Progress
     ) -> None:
         self.run, self.card, self.folder, self.progress = run, card, folder, progress
-        self.outbox = Outbox(run.flush)
+        self._unsent = deque(read_journal(folder.journal))
+        self.outbox = Outbox(self._send_metrics)
         self.resumed_from: int | None = None
         self._steps = 0
         self._latest: dict[str, float] = {}
         self._starved_reports = 0
-        self._track(read_journal(folder.journal))
 
     def __call__(self, event: Event) -> None:
         match event:
@@ -42,20 +42,21 @@ class Monitor:
                     log.info("Resuming from step %d.", step)
                 self.progress(step, steps)
             case Measured(by_step):
-                self._track(by_step.items())
+                self._unsent.extend(by_step.items())
                 metrics = by_step[step := max(by_step)]
                 self._latest |= metrics
                 self._flag_data_wait(metrics.get("data_wait_share"))
                 self.progress(step, self._steps, self._note())
             case Pictured(step, picture):
-                with suppress(OSError):  # a full disk is for the checkpoint to report
+                with suppress(Exception):  # storage that fails is for the checkpoint to report
                     self._draw(step, picture)
             case Noted(text):
                 log.warning(text)
 
-    def _track(self, by_step: Iterable[tuple[int, dict[str, float]]]) -> None:
-        for step, metrics in by_step:
-            self.outbox.post(partial(self.run.log_metrics, step, metrics))
+    def _send_metrics(self) -> None:
+        while self._unsent:
+            self.run.log_metrics(*self._unsent.popleft())
+        self.run.flush()
 
     def _tag(self, tags: dict[str, object]) -> None:
         self.outbox.post(partial(self.run.set_tags, tags))

@@ -197,7 +197,13 @@ def prepare_labels(
     if isinstance(found.labels, PointLabels):
         options["workers"] = 0  # every task would need every point
     plan = plan_labels(
-        chips, found, location(out), name=name, per=per, max_gap_minutes=max_gap_minutes
+        chips,
+        found,
+        location(out),
+        name=name,
+        per=per,
+        max_gap_minutes=max_gap_minutes,
+        one_split=bool(options.get("split")),
     )
     description = _prepare(plan, out, **options)
     if ALREADY_HELD in description["skipped"]:

@@ -1,6 +1,8 @@
 """Training a recipe to a registered model."""
 
+import os
 import secrets
+import shutil
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import replace
@@ -12,11 +14,11 @@ from allsky.api.execution import Execute, executor
 from allsky.api.models import model_folder
 from allsky.api.monitor import Monitor
 from allsky.api.progress import Progress, log, silently
-from allsky.buckets import in_bucket, upload
+from allsky.buckets import in_bucket
 from allsky.channels import describe_match
 from allsky.config import flatten, override
 from allsky.errors import UserError, listing
-from allsky.files import home, local_copy, location, remove, require_absent
+from allsky.files import home, local_copy, location, remove, require_absent, staged
 from allsky.locks import exclusive
 from allsky.models.card import CARD_FILE, read_card
 from allsky.recipes.assemble import make_job, plan_run, require_same_data
@@ -59,10 +61,11 @@ def train(
             return state.result
 
         connect()  # before any node is paid for
+        _fetch_origins(state, folder)
         trained, monitor = (folder.model / CARD_FILE).exists(), None
         try:
-            # Nothing is written until the cluster has proved fit, so that a refusal leaves no run.
-            with nullcontext() if trained else executor(recipe, state.parent_folder) as execute:
+            # MLflow learns of a run only once the cluster has proved fit for it.
+            with nullcontext() if trained else executor(recipe) as execute:
                 state = _begin(state, folder)
                 assert state.run_id
                 monitor = Monitor(TrackedRun(state.run_id), state.card, folder, progress)
@@ -129,7 +132,7 @@ def _plan(recipe: Recipe, folder: RunFolder) -> RunState:
 
 
 def _begin(state: RunState, folder: RunFolder) -> RunState:
-    """Write down a new run. What a crash left undone is done when it resumes."""
+    """Give a new run its place in MLflow."""
     recipe = state.recipe
     if not state.run_id:
         card = state.card.model_copy(update={"code_version": code_version()})
@@ -145,13 +148,21 @@ def _begin(state: RunState, folder: RunFolder) -> RunState:
             },
         )
         folder.write_state(state := state.model_copy(update={"card": card, "run_id": run_id}))
-    if recipe.run.fork_from:
+    return state
+
+
+def _fetch_origins(state: RunState, folder: RunFolder) -> None:
+    """Copy what a run begins from to where every node sees it, before it can be removed."""
+    shared = in_bucket(folder.path) or os.environ.get("RAY_ADDRESS")
+    if state.parent_folder and shared and not (folder.parent / CARD_FILE).exists():
+        folder.write_state(state)
+        with staged(folder.parent) as draft:
+            shutil.copytree(state.parent_folder, draft)
+    if state.recipe.run.fork_from:
         from allsky.recipes.forks import copy_origin
 
-        copy_origin(location(recipe.run.fork_from), folder)
-    if state.parent_folder and in_bucket(folder.path) and not (folder.parent / CARD_FILE).exists():
-        upload(state.parent_folder, folder.parent)
-    return state
+        folder.write_state(state)
+        copy_origin(location(state.recipe.run.fork_from), folder)
 
 
 def _train(
@@ -159,8 +170,11 @@ def _train(
 ) -> None:
     log.info("Run '%s' is kept in %s.", state.card.name, folder.path)
     job = make_job(recipe, state, folder)
-    if job.parent_folder and in_bucket(folder.path):
+    if (folder.parent / CARD_FILE).exists():
         job = replace(job, parent_folder=folder.parent)
+    if state.earlier_skips:
+        skips = state.earlier_skips + (job.train.skip_steps or 0)
+        job = replace(job, train=job.train.model_copy(update={"skip_steps": skips}))
     execute(job, monitor)
 
 

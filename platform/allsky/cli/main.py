@@ -1,6 +1,5 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is quick."""
 
-import errno
 import logging
 import sys
 from collections.abc import Sequence
@@ -12,7 +11,7 @@ from allsky import __version__
 from allsky.cli import download, law, plan, predict, prepare, report, scores, sweep
 from allsky.cli.options import Changes, Json, Model
 from allsky.cli.output import print_fields, print_json, print_table, working
-from allsky.errors import UserError, without_secrets
+from allsky.errors import UserError, is_full_disk, without_secrets
 
 app = typer.Typer(
     help="Train, compare and scale weather and satellite foundation models.",
@@ -225,7 +224,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         print(f"Error: {without_secrets(error)}", file=sys.stderr)
         sys.exit(2)
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if not is_full_disk(error):
             raise
         print(f"Error: {error}. Free some space, and run the same command again.", file=sys.stderr)
         sys.exit(2)

@@ -12,6 +12,7 @@ import pyarrow as pa
 import ray.data
 from ray.data import DataContext, Datasource, ReadTask
 from ray.data._internal.execution.execution_callback import ExecutionCallback
+from ray.data._internal.stats import get_or_create_stats_actor
 from ray.data.block import BlockMetadata
 
 from allsky.cluster.resources import can_grow
@@ -40,6 +41,12 @@ class _RestWhileNoOneWaits(ExecutionCallback):
 
     def on_execution_step(self, executor: Any) -> None:
         _consumer_waits.wait(timeout=0.25)
+
+
+def keep_statistics_here() -> None:
+    """Ray Data's first user starts an actor on its own node, for good. That must be no worker,
+    whose node would then never be idle."""
+    get_or_create_stats_actor()
 
 
 def flat_map(

@@ -7,6 +7,7 @@ mistake as it does a lost node.
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 
 from allsky.cluster.resources import Placement, missing_workers, place, reserved
 from allsky.cluster.trainer import WorkersFailed, run_on_ray
@@ -20,6 +21,9 @@ def run_elastically(
     job: Job, placement: Placement, report: Reporter, stop: Stop, check_nodes: Callable[[], None]
 ) -> None:
     """Until the job has finished, or has taken a checkpoint because `stop` was set."""
+    if job.cluster.workers is None:  # those that it found are what it would like to keep
+        found = {"workers": placement.workers, "min_workers": 1}
+        job = replace(job, cluster=job.cluster.model_copy(update=found))
     failures = 0
     while True:
         attempt = _Attempt(job, placement, report, stop)

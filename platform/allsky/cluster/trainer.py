@@ -15,10 +15,11 @@ import ray.train
 from ray.train.torch import TorchTrainer
 
 from allsky.cluster.board import Board, who_stalled
+from allsky.cluster.data import keep_statistics_here
 from allsky.cluster.resources import Placement
 from allsky.cluster.sharing import on_node
 from allsky.cluster.worker import OwnGroup, Work, work_on_ray
-from allsky.errors import UserError
+from allsky.errors import UserError, is_full_disk
 from allsky.train.events import Reporter
 from allsky.train.settings import ClusterSettings
 
@@ -46,6 +47,7 @@ def run_on_ray(
     is how many such runs share the cluster.
     """
     logging.getLogger("ray.train").setLevel(logging.CRITICAL)
+    keep_statistics_here()
     board = Board.options(scheduling_strategy=on_node()).remote()  # type: ignore[attr-defined]
     # Ray is given no checkpoint to keep, so its own notes need not be shared.
     with tempfile.TemporaryDirectory(prefix="allsky-train-", ignore_cleanup_errors=True) as notes:
@@ -122,7 +124,7 @@ def _watch(
 def _cause(error: Exception) -> Exception:
     failures: dict[int, Exception] = getattr(error, "worker_failures", {})
     for failure in failures.values():
-        if isinstance(failure, UserError):
+        if isinstance(failure, UserError) or is_full_disk(failure):
             return failure
     # When one rank dies, the others fail for lack of it.
     for rank, failure in failures.items():

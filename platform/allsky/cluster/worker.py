@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
+import psutil
 import ray.train
 from ray.train.backend import Backend
 from ray.train.collective import broadcast_from_rank_zero
@@ -53,7 +54,12 @@ def work_on_ray(work: Work, board: Any, neighbours: int, timeout_s: float) -> No
 
 def _join_group(rank: int, size: int, timeout: timedelta) -> dist.ProcessGroup:
     """Start the default group, on the device, and return the same ranks' group of CPUs."""
-    listener = None if rank else socket.create_server((ray.util.get_node_ip_address(), 0))
+    own_address = ray.util.get_node_ip_address()
+    # Gloo would take whatever the host's name resolves to, which is often loopback.
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(each.address == own_address for each in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    listener = None if rank else socket.create_server((own_address, 0))
     address = listener.getsockname() if listener else None
     host, port = broadcast_from_rank_zero(address) if size > 1 else address  # type: ignore[misc]
     store = dist.TCPStore(

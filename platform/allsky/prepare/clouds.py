@@ -93,14 +93,17 @@ class Overpass(OnePart):
             return
         profiles = read_profiles(self.orbit)
         rays = _segments(profiles, self.limits.stride)
-        observed = np.isfinite(profiles.cloud[:, -1] + profiles.lon)[rays].mean(axis=1) > 0.5
+        observed = np.isfinite(profiles.cloud[rays, -1]).mean(axis=1) > 0.5
+        observed &= np.isfinite(profiles.lon[rays]).all(axis=1)  # decoders need the whole track
         rays = rays[observed]
         verdicts = [self._judge(scan, profiles, rays[:, _MIDDLE_PROFILE]) for scan in self.scans]
         passed, gaps = (np.array(part) for part in zip(*verdicts, strict=True))  # (scan, curtain)
         reasons, most = self.limits.reasons, passed.max(axis=0)
         yield Block(
             skipped=Counter(reasons[n] for n in most[most < len(reasons)])
-            | Counter({"curtains mostly of bad or absent rays": int(np.sum(~observed))})
+            | Counter(
+                {"curtains mostly of bad rays, or with an unplaced one": int(np.sum(~observed))}
+            )
         )
         nearest = np.where(passed == len(reasons), np.abs(gaps), np.inf).argmin(axis=0)
         for number, scan in enumerate(self.scans):

@@ -49,6 +49,8 @@ class Codes:
                 f"There must be from 2 to {MAX_CLASSES} classes, and these labels have "
                 f"{len(self.classes)}: {listing(self.classes.values())}. Name them with --classes."
             )
+        if large := [number for number in self.classes if abs(number) >= 2**31 - 1]:
+            raise UserError(f"A class id must fit in 32 bits, and {large[0]} does not.")
 
     @classmethod
     def declared(

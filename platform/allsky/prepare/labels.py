@@ -17,9 +17,11 @@ from allsky.prepare.label_codes import consensus
 from allsky.prepare.label_files import LabelFiles
 from allsky.prepare.painting import Cap, Painted, RasterLabels
 from allsky.prepare.places import Placer
+from allsky.schedule import mix
 from allsky.store.arrays import StoreReader
 from allsky.store.layout import TIE_PX, layout_of
 from allsky.store.record import (
+    SPLITS,
     Labels,
     Source,
     StoreRecord,
@@ -29,6 +31,7 @@ from allsky.store.record import (
     read_sources,
     require_kind,
 )
+from allsky.store.splits import NO_GRID
 
 ALREADY_HELD = "chips that the store already has labels for"
 
@@ -156,7 +159,9 @@ def plan_labels(
     name: str | None = None,
     per: Literal["pixel", "chip"] = "pixel",
     max_gap_minutes: float = 30,
+    one_split: bool = False,
 ) -> Plan:
+    """`one_split`: the user has named the split of all these chips."""
     parent, codes, static = read_unlabelled(store), found.labels.codes, found.periods is None
 
     def inherit(rule: Any) -> Any:
@@ -187,6 +192,8 @@ def plan_labels(
     join = Join(store, record, found, np.timedelta64(round(60 * max_gap_minutes), "s"), digest)
     chips = _whereabouts(store)
     _require_meeting(join, chips)
+    if static and not (found.has_splits or one_split):
+        _require_separate_ground(store, parent)
     held = np.zeros(len(chips), bool)
     if is_store(out) and read_record(out).labels:
         held = np.isin(chips.view("V16"), _whereabouts(out).view("V16"))
@@ -220,6 +227,22 @@ def _whereabouts(store: Path) -> np.ndarray:
     for name in ("time", "lon", "lat"):
         chips[name] = reader.read(name, slice(count))
     return chips
+
+
+def _require_separate_ground(store: Path, record: StoreRecord) -> None:
+    """Splits that were named for whole scenes would hold the very same static labels."""
+    sources = read_sources(store, record)
+    rules = np.repeat([s.split for s in sources], [sum(s.counts.values()) for s in sources])
+    reader, names = StoreReader(store), ("grid", "block_row", "block_column")
+    ground = mix(*(reader.read(name, slice(record.length)) for name in names))
+    gridded = reader.read("grid", slice(record.length)) != NO_GRID
+    for split in SPLITS:
+        own = rules == split
+        if np.isin(ground[own & gridded], ground[~own]).any():
+            raise UserError(
+                f"{store} has the same ground in its '{split}' scenes and in others, so --static "
+                "labels would be trained on and scored alike. Prepare the chips without --split."
+            )
 
 
 def _require_meeting(join: Join, chips: np.ndarray) -> None:

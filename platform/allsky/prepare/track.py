@@ -3,8 +3,6 @@
 import numpy as np
 from scipy.spatial import KDTree
 
-EARTH_RADIUS_KM = 6371.0
-
 
 def unit_vectors(lon: np.ndarray, lat: np.ndarray) -> np.ndarray:
     """(…, 3). These have no date line or pole."""

@@ -49,7 +49,8 @@ def plan_fork(recipe: Recipe) -> RunState:
             "recipe": recipe.model_dump(mode="json"),
         }
     )
-    fork = RunState(recipe=recipe, card=card, counts=state.counts)
+    skips = state.earlier_skips + (state.recipe.train.skip_steps or 0)
+    fork = RunState(recipe=recipe, card=card, counts=state.counts, earlier_skips=skips)
     if (steps := make_job(recipe, fork, origin).steps) <= step:
         raise UserError(f"A fork at step {step} must be longer than that, and has {steps} steps.")
     return fork

@@ -68,6 +68,8 @@ class RunState(Settings):
     counts: Annotated[tuple[dict[Split, int], ...], BeforeValidator(_from_version_1)]
     """Each store's splits as they were: a run keeps the length that it started with."""
     parent_folder: Path | None = None
+    earlier_skips: int = 0
+    """The `train.skip_steps` of all the runs that this is a fork of."""
     run_id: str | None = None
     result: RunResult | None = None
 
@@ -111,7 +113,7 @@ class RunFolder:
 
     @property
     def parent(self) -> Path:
-        """In a bucket, a copy of the model that the run began from, for every node to read."""
+        """On a cluster, a copy of the model that the run began from, for every node to read."""
         return self.path / "parent"
 
     @property

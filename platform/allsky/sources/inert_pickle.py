@@ -22,7 +22,9 @@ class _StandIn:
         self.state = state
 
 
-class _Unpickler(pickle.Unpickler):
+class _Unpickler(pickle._Unpickler):
+    """The one written in Python. The other allocates for any memo index that a file names."""
+
     def find_class(self, module: str, name: str) -> type:
         if module.partition(".")[0] != "numpy" or name not in _NUMPY_NAMES:
             raise pickle.UnpicklingError(f"its pickle asks for {module}.{name}, which is not run")
@@ -37,7 +39,9 @@ def load_arrays(stream: IO[bytes], names: tuple[str, ...]) -> dict[str, np.ndarr
 
 def _numbers(array: _StandIn) -> np.ndarray:
     _, shape, kind, fortran_order, data, *mask = array.state
-    dtype = np.dtype(str(kind.arguments[0])).newbyteorder(kind.state[1])
+    if not isinstance(code := kind.arguments[0], str):
+        raise ValueError("an array has no type")
+    dtype = np.dtype(code).newbyteorder(kind.state[1])
     if dtype.kind not in "biuf":
         raise ValueError(f"an array holds {dtype}, and not numbers")
     values = np.frombuffer(data, dtype).astype(np.float32)

@@ -22,9 +22,10 @@ Period = tuple[datetime, datetime]
 Pair = tuple[np.ndarray, np.ndarray]
 
 _PROBES = np.linspace(0, 1, 17)
-_STAMP = re.compile(
-    r"(?<!\d)((?:19|20)\d\d)[-_.]?(\d\d)[-_.]?(\d\d)"
-    r"(?:[-_T ]?(\d\d)[-_:h]?(\d\d)(?:[-_:]?(\d\d))?)?(?!\d)"
+_DATE = re.compile(r"(?<!\d)((?:19|20)\d\d)[-_.]?(0[1-9]|1[0-2])[-_.]?([0-3]\d)(?=\d{4}|\D|$)")
+# What ends in a letter, as in 1000m, is something else.
+_CLOCK = re.compile(
+    r"[-_T ]?([01]\d|2[0-3])[-_:h]?([0-5]\d)(?:[-_:]?([0-5]\d))?(?:Z|UTC)?(?![^\W_])", re.IGNORECASE
 )
 
 
@@ -60,12 +61,19 @@ class Raster:
 
 
 def period_in(text: str) -> Period | None:
-    """From the first date in a file's name. One without a time stands for its whole day."""
-    for found in _STAMP.finditer(text):
-        year, month, day, hour, minute, second = (int(part or 0) for part in found.groups())
+    """From the first date in a file's name, which without a time stands for its whole day.
+
+    A later date right after it ends the period.
+    """
+    for date in _DATE.finditer(text):
         with suppress(ValueError):
-            start = datetime(year, month, day, hour, minute, second)
-            return start, start + timedelta(seconds=0 if found[4] else 86_399)
+            day = last_day = datetime(*map(int, date.groups()))  # type: ignore[arg-type]
+            if later := _DATE.match(text, date.end() + 1):
+                last_day = max(day, datetime(*map(int, later.groups())))  # type: ignore[arg-type]
+            elif clock := _CLOCK.match(text, date.end()):
+                hours, minutes, seconds = map(int, clock.groups("0"))
+                return (day + timedelta(hours=hours, minutes=minutes, seconds=seconds),) * 2
+            return day, last_day + timedelta(seconds=86_399)
     return None
 
 

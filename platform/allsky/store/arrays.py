@@ -19,6 +19,7 @@ from allsky.store.record import Split
 _CACHE_BYTES = 32 << 20
 # A bucket takes tens of milliseconds over any request, so many must be under way at once.
 _BUCKET_REQUESTS = 128
+_PASSING_FAULTS = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "ABORTED", "RESOURCE_EXHAUSTED")
 
 
 def _kvstore(path: Path) -> dict[str, object]:
@@ -101,6 +102,8 @@ class StoreReader:
             yield self._arrays[name]
         except (ValueError, IndexError) as error:
             reason = str(error).split(" [")[0]
+            if reason.startswith(_PASSING_FAULTS):
+                raise ConnectionError(f"{self.path} cannot be reached: {reason}") from None
             raise UserError(
                 f"The store {self.path} is damaged. Restore it, or prepare it again. ({reason})"
             ) from None

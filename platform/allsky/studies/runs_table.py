@@ -1,7 +1,5 @@
 """Anyone's CSV of training runs, as the columns that a law needs."""
 
-import csv
-import io
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,6 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from allsky.errors import UserError, listing
+from allsky.sources.tables import read_cells
 
 MAX_TABLE_BYTES = 64 << 20
 
@@ -42,7 +41,6 @@ _NAMES = {
 _NUMBERS = ("parameters", "samples", "flops", "loss", "distinct_samples")
 _MULTIPLES = {"k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
 _UNIT = re.compile(r"[\s_(\[]+([kmbgt]|millions?|billions?|trillions?)[)\]]?\s*$", re.IGNORECASE)
-_HEADER_WITHIN_LINES = 50
 
 
 def read_runs(
@@ -83,39 +81,9 @@ def _read_cells(file: Path, columns: Mapping[str, str]) -> pd.DataFrame:
         raise UserError(
             f"{file.name} is over the limit of {MAX_TABLE_BYTES >> 20} MB. Keep one row a run."
         )
-    text = file.read_text(encoding="utf-8-sig", errors="replace")
-    if "\0" in text or not text.strip():
-        raise UserError(f"{file.name} is empty, or is not text in UTF-8. Save it as CSV UTF-8.")
-    lines = text.split("\n")
     known = {name for tiers in _NAMES.values() for name in " ".join(tiers).split()}
     known |= set(map(_key, columns.values()))
-
-    def likeness(place: tuple[int, str]) -> tuple[int, int]:
-        cells = next(csv.reader([lines[place[0]][:100_000]], delimiter=place[1]), [])
-        return len(known.intersection(map(_key, cells))), len(cells)
-
-    places = [(n, sep) for n in range(len(lines[:_HEADER_WITHIN_LINES])) for sep in ",;\t|"]
-    first, separator = max(places, key=likeness)
-    try:
-        table = pd.read_csv(
-            io.StringIO("\n" * first + "\n".join(lines[first:])),
-            sep=separator,
-            skiprows=first,
-            header=None,
-            dtype="string",
-            keep_default_na=False,
-            skip_blank_lines=False,
-            skipinitialspace=True,
-        )
-    except ValueError as error:
-        raise UserError(
-            f"{file.name} is not a regular table. ({str(error).strip()}) "
-            f"A value with '{separator}' in it needs quotes."
-        ) from None
-    table = table.apply(lambda column: column.str.strip()).replace("", pd.NA)
-    table.index = pd.Index(table.index + first + 1, name="line")
-    table.columns = pd.Index(table.iloc[0].fillna("").tolist())
-    return table.iloc[1:].dropna(how="all")
+    return read_cells(file, lambda name: _key(name) in known)
 
 
 def _find_columns(header: list[str], given: Mapping[str, str], origin: str) -> dict[str, str]:

@@ -28,10 +28,12 @@ def tracking_uri() -> str:
     return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{home() / 'mlflow.db'}"
 
 
-def database_folder() -> Path | None:
-    """Where the database is, if it is a file."""
-    uri = tracking_uri()
-    return absolute(uri.removeprefix("sqlite:///")).parent if uri.startswith("sqlite:") else None
+def tracking_folders() -> list[Path]:
+    """Those on a disk: without a server, that of the artifacts, and that of any SQLite file."""
+    if (uri := tracking_uri()).startswith("http"):
+        return []
+    files = [absolute(uri.removeprefix("sqlite:///"))] if uri.startswith("sqlite:") else []
+    return [home(), *(file.parent for file in files)]
 
 
 def connect() -> tuple["MlflowClient", str]:

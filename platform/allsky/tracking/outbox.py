@@ -24,10 +24,11 @@ def _may_pass(error: Exception) -> bool:
 class Outbox:
     """Makes calls in order. While the tracker is away they are kept, and tried again."""
 
-    def __init__(self, flush: Callable[[], None]) -> None:
-        """`flush` follows each round of calls."""
-        self._flush, self._calls = flush, deque[Callable[[], None]]()
-        self._closing, self._abandoned, self._away = threading.Event(), threading.Event(), False
+    def __init__(self, send_metrics: Callable[[], None]) -> None:
+        """`send_metrics` begins each round, so that no picture holds the curves back."""
+        self._send_metrics, self._calls = send_metrics, deque[Callable[[], None]]()
+        self._closing, self._abandoned = threading.Event(), threading.Event()
+        self._away = False
         self._thread = threading.Thread(target=self._send_all, daemon=True)
         self._thread.start()
 
@@ -35,10 +36,12 @@ class Outbox:
         self._calls.append(call)
 
     def close(self, patience_s: float) -> bool:
-        """Whether everything was sent in this time."""
+        """Whether everything was sent. Patience runs out only while the tracker is away."""
         self._closing.set()
         try:
-            self._thread.join(patience_s)
+            while self._thread.is_alive() and patience_s > 0:
+                self._thread.join(1)
+                patience_s -= self._away
         finally:
             self._abandoned.set()
         return not self._thread.is_alive()
@@ -46,29 +49,37 @@ class Outbox:
     def _send_all(self) -> None:
         while not self._abandoned.is_set():
             last_round = self._closing.wait(_SEND_EVERY_S)
-            self.post(self._flush)
-            if self._send_round() and last_round:
-                return
-            if last_round:
+            if not self._send_round():
                 self._abandoned.wait(1)
+            elif last_round:
+                return
 
     def _send_round(self) -> bool:
-        for _ in range(len(self._calls)):
-            try:
-                self._calls[0]()
-            except Exception as error:
-                if _may_pass(error):
-                    if not self._away:
-                        _log.warning(
-                            "MLflow does not answer. Training goes on, and the gap will be "
-                            "filled. (%.200s)",
-                            without_secrets(error),
-                        )
-                    self._away = True
-                    return False
-                _log.warning("An entry could not be tracked: %.200s", without_secrets(error))
+        if not self._settle(self._send_metrics):
+            return False
+        while self._calls:
+            if not self._settle(self._calls[0]):
+                return False
             self._calls.popleft()
+            self._come_back()
+        self._come_back()
+        return True
+
+    def _come_back(self) -> None:
         if self._away:
-            _log.info("MLflow answers again.")
+            _log.info("MLflow works again.")
         self._away = False
+
+    def _settle(self, call: Callable[[], None]) -> bool:
+        """Whether the call is over with: made, or refused for good."""
+        try:
+            call()
+        except Exception as error:
+            reason = without_secrets(error)[:200]
+            if _may_pass(error):
+                if not self._away:
+                    _log.warning("MLflow fails. The run goes on, and will catch up. (%s)", reason)
+                self._away = True
+                return False
+            _log.warning("An entry could not be tracked: %s", reason)
         return True

@@ -151,6 +151,7 @@ class Job:
             fit = replace(fit, micro_batch_size=self.micro_batch_limit)
         world.pulse.beat("building the model")
         model = self._model(checkpoint).to(world.device)
+        world.pulse.beat("starting the engine")
         parameters = sum(parameter.numel() for parameter in model.parameters())
         growth = weight_growth(self.card, self.optimizer.base_width)
         optimizer = Optimizer(

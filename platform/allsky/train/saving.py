@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from allsky.buckets import in_bucket
-from allsky.errors import UserError
+from allsky.errors import UserError, is_full_disk
 from allsky.train.checkpoints import MANIFEST_FILE, WEIGHT, Checkpoints, Manifest
 from allsky.train.engine import Engine
 from allsky.train.events import Checkpointed, Reporter
@@ -102,7 +102,7 @@ class Saver:
                 shards = self._all_shards(folder, attempt, writers)
                 checkpoints.commit(manifest.model_copy(update={"shards": shards}))
         except (OSError, SafetensorError) as error:
-            if "No space left" not in str(error) and "quota" not in str(error):
+            if not is_full_disk(error):
                 raise
             raise UserError(
                 f"There is no room for the checkpoint {folder}. Earlier ones are whole. Free some "

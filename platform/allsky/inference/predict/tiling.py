@@ -136,5 +136,5 @@ class DownwardBlend:
         if self._unfinished is not None:
             total[:, : self._unfinished.shape[1]] += self._unfinished
         count = finished.stop - finished.start
-        self._unfinished = total[:, count:]
+        self._unfinished = total[:, count:].copy()  # or it would keep the whole row alive
         return total[:, :count]
