@@ -42,7 +42,7 @@ def cloud_model(curtains, tmp_path_factory):
     [
         ("pixel", False, "r2", "per_pixel", 0.99),
         pytest.param("pixel", True, "accuracy", "per_pixel", 0.95, marks=pytest.mark.slow),
-        ("chip", True, "accuracy", "band_means", 0.7),
+        pytest.param("chip", True, "accuracy", "band_means", 0.7, marks=pytest.mark.slow),
         pytest.param("chip", False, "r2", "band_means", 0.99, marks=pytest.mark.slow),
     ],
 )

@@ -27,6 +27,7 @@ def keys(tmp_path_factory):
     }
 
 
+@pytest.mark.processes
 def test_a_parent_is_compared_with_its_own_encoder_from_scratch(keys):
     summary = sweep("transfer", keys | {"model.tune": "frozen"})
     tuned, scratch = summary["cells"]

@@ -86,7 +86,7 @@ def test_merging_adapters_changes_no_prediction(runs):
     torch.testing.assert_close(load_model(job.model_folder).predict(chips), adapted.predict(chips))
 
 
-@pytest.mark.parametrize("mode", ["frozen", "lora"])
+@pytest.mark.parametrize("mode", [pytest.param("frozen", marks=pytest.mark.slow), "lora"])
 def test_a_run_with_frozen_weights_resumes(runs, store, parent, tmp_path, mode):
     job = tuning_job(store, tmp_path, COMMON | {"model.tune": mode}, parent)
     replace(job, pause_at=3).run(World(CPU), lambda event: None)
