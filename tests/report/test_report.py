@@ -1,12 +1,19 @@
 import csv
 import json
+import re
+from itertools import product
 
+import numpy as np
+import pandas as pd
 import pytest
 
 from allsky.api.report import report
 from allsky.api.sweep import sweep
 from allsky.api.train import train
+from allsky.config import flatten
 from allsky.inference.evaluation import Curve
+from allsky.studies.catalogue import load_study
+from allsky.studies.ledger import Ledger, write_csv
 from reports import Page, browser_page, evaluation, tracked
 from support import MICRO, MICRO_GFM
 from sweeps import FRAMES
@@ -110,6 +117,7 @@ def test_exports_keep_names_as_text(cli, mixed, tmp_path):
         ]
     assert r"\$\textbackslash{}bad\{\&" in latex.read_text()
     assert (folder / "every-score.csv").read_text().count("persistence") == 2
+    assert all("Protocol: made up" in file.read_text() for file in folder.glob("*-task-scores.*"))
     (roc,) = folder.glob("*task-curves.svg")
     assert "SYNTHETIC" in roc.read_text() and "false alarms" in roc.read_text()
     assert roc.with_suffix(".pdf").read_bytes().startswith(b"%PDF")
@@ -157,6 +165,25 @@ def test_a_study_shows_its_own_findings_and_cells(made, forecaster, event_store)
     assert summary["findings"][0] in finding
     assert len(page.rows(0)) == 3
     assert page.tables[-1][0] == ["Task", "random", "bank", "searched"]
+
+
+def test_a_scaling_study_names_the_size_to_train_next(made, tmp_path):
+    """With equal terms, the best size is the square root of the FLOPs over 6."""
+    cells = pd.DataFrame(
+        {"size": size, "parameters": size, "budget": seen, "samples": seen, "seed": seed}
+        for size, seen, seed in product(*[(1e4, 1e5, 1e6, 1e7)] * 2, (0, 1))
+    ).eval("flops = 6 * parameters * samples")
+    luck = np.random.default_rng(0).normal(1, 1e-4, len(cells))
+    losses = luck * cells.eval("1 + 30 / parameters**0.3 + 30 / samples**0.3")
+    ledger = Ledger(tmp_path, "made-up-law", flatten(load_study("svtoa-scaling")), {})
+    assert "is still running" in made("made-up-law")[1].text
+
+    write_csv(cells.assign(loss=losses, status="finished", distinct=1), tmp_path / "cells.csv")
+    ledger.parent.log_file(tmp_path / "cells.csv")
+    ledger.parent.end("FINISHED")
+    finding, page = made("made-up-law")
+    size = re.search(r"Next, train about ([\d.]+)M parameters", finding)
+    assert float(size[1]) == pytest.approx(20, rel=0.03) and "best for the compute" in page.text
 
 
 @pytest.mark.processes

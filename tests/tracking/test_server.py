@@ -7,7 +7,8 @@ import psutil
 import pytest
 
 from allsky.api.train import train
-from reports import browser_page
+from reports import browser_page, evaluation, tracked
+from servers import mlflow_server
 from support import MICRO, REPOSITORY
 
 
@@ -15,6 +16,16 @@ def test_a_port_that_is_taken_is_named(cli):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         status, _, err = cli("ui", "--port", taken.getsockname()[1], "--no-browser")
     assert status == 2 and "--port 0" in err
+
+
+@pytest.mark.slow
+def test_a_users_own_server_is_reported_on_and_pointed_to(cli, tmp_path, monkeypatch):
+    with mlflow_server(tmp_path) as address:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", address)
+        tracked("remote", 1.0, scores=[evaluation(2.0)])
+        status, out, _ = cli("report", "--out", tmp_path / "report.html")
+        assert status == 0 and "Its RMSE is 2.000" in out
+        assert f"{address}/#/experiments/" in cli("ui", "--no-browser")[1]
 
 
 @pytest.fixture

@@ -1,9 +1,8 @@
 """Opening MLflow's pages."""
 
-import re
 from collections.abc import Callable
 
-from allsky.errors import UserError
+from allsky.errors import UserError, without_secrets
 from allsky.tracking.client import tracking_uri
 from allsky.tracking.server import runs_page, serving
 
@@ -14,7 +13,7 @@ def ui(on_ready: Callable[[str], None], *, port: int = 5000) -> None:
     If MLFLOW_TRACKING_URI names a server, its address is given and none is started.
     """
     if (uri := tracking_uri()).startswith(("http://", "https://")):
-        on_ready(runs_page(re.sub("//[^/]*@", "//", uri)))
+        on_ready(runs_page(without_secrets(uri)))
         return
     with serving(port) as (page, server):
         on_ready(page)

@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 import webbrowser
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Annotated
 
 import typer
@@ -73,7 +73,7 @@ def ui(
         if browser and (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
             webbrowser.open(url)  # with no display, a text browser would take over the terminal
 
-    for ending in (signal.SIGTERM, signal.SIGHUP):  # or the server would outlive this process
-        signal.signal(ending, signal.default_int_handler)
-    with suppress(KeyboardInterrupt):
+    with suppress(KeyboardInterrupt), ExitStack() as undo:
+        for ending in (signal.SIGTERM, signal.SIGHUP):  # or the server would outlive this process
+            undo.callback(signal.signal, ending, signal.signal(ending, signal.default_int_handler))
         ui(on_ready, port=port)

@@ -61,7 +61,7 @@ def compose(
         summary=f"{plural(len(runs), 'run')}: {states}" if runs else "no runs yet",
         finding=finding,
         other_findings=others,
-        synthetic=any(part.synthetic for part in (*runs, *studies, *by_score)),
+        synthetic=any(part.synthetic for parts in (runs, studies, by_score) for part in parts),
         sections=[Part(title, list(blocks)) for title, blocks in sections.items() if blocks],
         every_score=partial(every_score, by_score),
     )

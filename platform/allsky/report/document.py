@@ -50,6 +50,8 @@ class Table:
     rows: list[list[Cell]]
     caption: str = ""
     synthetic: bool = False
+    trial: str = ""
+    """The data and protocol of its scores, which the page gives above it and a file must carry."""
 
     def is_numeric(self, place: int) -> bool:
         return not any(isinstance(row[place].value, str) for row in self.rows)

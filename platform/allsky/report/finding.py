@@ -55,7 +55,9 @@ def _labelled(sentence: Sentence, synthetic: bool) -> Sentence:
 
 
 def _by_scores(contest: Contest) -> Sentence:
-    own, rivals, baselines = {}, {}, {}
+    own: dict[str, Score] = {}
+    rivals: Challengers = {}
+    baselines: Challengers = {}
     for task, metric in contest.headlines.items():
         first, *others = contest.models(task)
         own[task] = first.scores[metric]

@@ -11,6 +11,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import to_hex, to_rgb
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import AutoLocator, FuncFormatter, LogLocator, NullFormatter
 from numpy.typing import ArrayLike
 
@@ -121,7 +122,7 @@ def draw_plot(plot: Plot, file: Path) -> None:
     width, height = (8.5, 5.2) if count == 1 else (3.6 * columns + 1.6, 2.9 * rows + 0.9)
     figure = Figure((width, height), layout="constrained")
     figure.suptitle(_plain(heading(plot.title, plot.synthetic)), fontsize=12)
-    entries = {}
+    entries: dict[str, Line2D] = {}
     for number, panel in enumerate(plot.panels, start=1):
         axes = figure.add_subplot(rows, columns, number)
         _draw_panel(axes, panel)
@@ -131,11 +132,11 @@ def draw_plot(plot: Plot, file: Path) -> None:
             if series.label and series.in_legend and series.mark != "faint":
                 entries.setdefault(series.label, line)
         if panel.y_range or panel.from_zero:
-            axes.set_ylim(panel.y_range or (0, None))
+            axes.set(ylim=panel.y_range or (0, None))
     if entries:
         labels = [_plain(textwrap.fill(label, 30)) for label in entries]
         figure.legend(
-            entries.values(), labels, loc="outside right center", fontsize=8, frameon=False
+            list(entries.values()), labels, loc="outside right center", fontsize=8, frameon=False
         )
     if plot.caption:
         figure.supxlabel(_plain(textwrap.fill(plot.caption, int(15 * width))), fontsize=8)
@@ -158,14 +159,14 @@ def _draw_panel(axes: Axes, panel: Panel) -> None:
             axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
             axis.set_minor_formatter(NullFormatter())
     if names := panel.categories:
-        slanted = {"rotation": 40, "ha": "right"} if sum(map(len, names)) > 30 else {}
-        axes.set_xticks(range(len(names)), map(_plain, names), fontsize=8, **slanted)
+        rotation = 90 if sum(map(len, names)) > 30 else 0
+        axes.set_xticks(range(len(names)), map(_plain, names), fontsize=8, rotation=rotation)
         axes.set_xlim(-0.5, len(names) - 0.5)
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def _draw_series(axes: Axes, series: Series) -> object:
+def _draw_series(axes: Axes, series: Series) -> Line2D:
     x, y = np.asarray(series.x, float), np.asarray(series.y, float)
     size = {"stars": 11, "bars": 9}.get(series.mark, 4)
     (line,) = axes.plot(x, y, _FORMATS[series.mark], color=series.colour, ms=size, lw=1.2)

@@ -85,7 +85,7 @@ def _table(
     title: str,
     columns: Mapping[str, str],
     rows: Sequence[tuple[Row, Sequence[Score | None]]],
-    synthetic: bool,
+    contest: Contest,
 ) -> Table:
     """`columns` gives each title's metric."""
     body = [
@@ -101,7 +101,8 @@ def _table(
             cells[place + 1] = replace(cells[place + 1], style="best")
     arrows = {1: "\N{NO-BREAK SPACE}↑", -1: "\N{NO-BREAK SPACE}↓", 0: ""}
     heads = [Column(head + arrows[sign(metric)]) for head, metric in columns.items()]
-    return Table(title, [Column("Method"), *heads], body, _READING, synthetic)
+    trial = describe_trial(contest.evaluation)
+    return Table(title, [Column("Method"), *heads], body, _READING, contest.synthetic, trial)
 
 
 def _overview(contest: Contest) -> Table:
@@ -113,7 +114,7 @@ def _overview(contest: Contest) -> Table:
                 scores = rows.setdefault((row.method, row.label), (row, blank))[1]
                 scores[place] = row.scores.get(metric)
     columns = {f"{task} {_label(contest, task, m)}": m for task, m in contest.headlines.items()}
-    return _table("Every task", columns, list(rows.values()), contest.synthetic)
+    return _table("Every task", columns, list(rows.values()), contest)
 
 
 @dataclass(frozen=True)
@@ -167,7 +168,7 @@ class _Task:
             for row in self._rows(_MOST_DETAILED_RUNS)
         ]
         columns = {self._label(metric): metric for metric in metrics}
-        return _table(f"{self.name}: scores", columns, rows, self.contest.synthetic)
+        return _table(f"{self.name}: scores", columns, rows, self.contest)
 
     def _styles(self) -> Iterator[tuple[Row, str]]:
         rows = self._rows(_MOST_DRAWN_RUNS)

@@ -37,13 +37,15 @@ def as_csv(table: Table) -> str:
         titles += [title, *(f"{title} {end}" for end in ends)]
         columns += [[getattr(cell, side) for cell in cells] for side in ("value", *ends)]
     frame = pd.DataFrame(zip(*columns, strict=True), columns=titles, dtype=object)
-    return csv_text(frame.assign(synthetic=True) if table.synthetic else frame)
+    about = {"trial": table.trial, "synthetic": table.synthetic}
+    return csv_text(frame.assign(**{name: value for name, value in about.items() if value}))
 
 
 def as_latex(table: Table) -> str:
     """A `table` environment, which needs the package booktabs."""
     alignment = "".join("r" if table.is_numeric(n) else "l" for n in range(len(table.columns)))
-    caption = f"{heading(table.title, table.synthetic)}. {table.caption}".strip()
+    title = f"{heading(table.title, table.synthetic)}."
+    caption = " ".join(filter(None, (title, table.trial, table.caption)))
     head = " & ".join(column.title.translate(_LATEX) for column in table.columns)
     rows = [" & ".join(map(_latex_cell, row, table.columns)) for row in table.rows]
     lines = [

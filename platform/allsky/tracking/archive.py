@@ -2,7 +2,6 @@
 
 import tempfile
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from pathlib import Path
 
 from allsky.tracking.client import connect
@@ -16,7 +15,7 @@ class RunRecord:
     name: str
     status: str
     """MLflow's: RUNNING, FINISHED, FAILED or KILLED."""
-    started: datetime
+    artifact_uri: str
     parameters: dict[str, str]
     tags: dict[str, str]
     metrics: dict[str, float]
@@ -45,7 +44,7 @@ class Archive:
                     run.info.run_id,
                     run.info.run_name or run.info.run_id,
                     run.info.status,
-                    datetime.fromtimestamp((run.info.start_time or 0) / 1000, UTC),
+                    run.info.artifact_uri,
                     run.data.params,
                     run.data.tags,
                     run.data.metrics,
@@ -62,10 +61,15 @@ class Archive:
     def file(self, run: RunRecord, path: str) -> bytes | None:
         """An artifact, if it is there."""
         from mlflow import MlflowException
+        from mlflow.artifacts import download_artifacts
 
+        # By address, since by id MLflow would first read the whole run again.
+        uri, server = f"{run.artifact_uri}/{path}", self._client.tracking_uri
         with tempfile.TemporaryDirectory() as folder:
             try:
-                return Path(self._client.download_artifacts(run.id, path, folder)).read_bytes()
+                return Path(
+                    download_artifacts(uri, dst_path=folder, tracking_uri=server)
+                ).read_bytes()
             except (MlflowException, FileNotFoundError):
                 return None
 

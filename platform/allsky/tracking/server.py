@@ -19,7 +19,7 @@ from allsky.tracking.client import connect, tracking_uri
 _HOST = "127.0.0.1"
 _START_TIMEOUT_S = 120
 _VIEW = "allsky"
-_METRICS = ("val_loss", "loss", "samples", "flops", "train_seconds", "samples_per_s")
+_METRICS = ("val_loss", "loss", "samples", "flops")
 _COLUMNS = ["attributes.`Models`", "params.`preset`", *(f"metrics.`{name}`" for name in _METRICS)]
 _EXPERIMENT_TAGS = {
     # Without this, MLflow opens on its pages for language-model traces, which are empty.
