@@ -119,7 +119,8 @@ def _with_model(study: Study, recipe: Recipe, on_demo_data: bool, progress: Prog
     if isinstance(design := study.study, Transfer):
         parents = design.parents
         if on_demo_data and not parents:
-            parents = (demo_model(load_recipe("svtoa-tiny", {"data.store": recipe.data.store})),)
+            brief = {"data.store": recipe.data.store, "train.steps": 100}
+            parents = (demo_model(load_recipe("svtoa-tiny", brief)),)
         return design.model_copy(update={"parents": tuple(str(model_folder(p)) for p in parents)})
     if not isinstance(design, PromptStrategy):
         return design

@@ -69,6 +69,7 @@ def usual_notes(
         "Split unverified: some data is undated, so it may overlap the training data.": (
             undated or card.split_unverified
         ),
-        f"Intervals resample only {groups} groups, so they are rough.": groups < _FEW_GROUPS,
+        f"Intervals resample only {groups} groups, so they are rough.": (1 < groups < _FEW_GROUPS),
+        "There are no intervals: all samples are of one day, storm, orbit or block.": groups == 1,
     }
     return [note for note, applies in notes.items() if applies]

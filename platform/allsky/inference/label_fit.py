@@ -37,7 +37,7 @@ def fit_labels(card: ModelCard, feed: ChipFeed) -> LabelFit:
         raise UserError(f"No training chip has a label of {labels.name}. Prepare more labels.")
     overall = sums.sum(0) / counts.sum()
     means = np.where(counts > 0, sums / counts.clip(min=1), overall)
-    linear = _regression(*map(np.concatenate, zip(*pairs, strict=True)), classes) if pairs else ()
+    linear = _regression(pairs, classes) if pairs else ()
     if classes:
         return LabelFit(climatology=means.tolist(), linear=linear)
     spread = max(0, overall[1] - overall[0] ** 2) ** 0.5
@@ -57,9 +57,10 @@ def _labelled_pixels(
     return scaled if truth.ndim else scaled.mean(0, keepdims=True)[picked], truth.ravel()[picked]
 
 
-def _regression(bands: np.ndarray, truth: np.ndarray, classes: int) -> list[list[float]]:
+def _regression(pairs: list[tuple[np.ndarray, np.ndarray]], classes: int) -> list[list[float]]:
     from sklearn.linear_model import LogisticRegression, Ridge
 
+    bands, truth = map(np.concatenate, zip(*pairs, strict=True))
     if not classes:
         ridge = Ridge(alpha=1e-2).fit(bands, truth)
         return [[*ridge.coef_, ridge.intercept_]]

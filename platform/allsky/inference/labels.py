@@ -21,7 +21,7 @@ from allsky.models.card import ModelCard, read_card
 from allsky.models.folder import load_model
 from allsky.models.kernels import fast_linear_layers
 from allsky.models.label_model import LabelModel
-from allsky.objectives.label_picture import PICTURED_CHIPS, label_picture
+from allsky.objectives.label_picture import label_picture
 from allsky.objectives.labelled import decoded
 from allsky.store.arrays import StoreReader
 from allsky.store.feeds import (
@@ -68,11 +68,9 @@ def evaluate_labels(
                 rows = statistics(truth.cpu().numpy(), values.cpu().numpy())
                 by_light = np.einsum("sl,s...->sl...", lights(batch), rows)
                 sums[method][name].add(groups, by_light if name == "main" else rows)
-        if picture is None:
-            shown = (chips[:, places[0]], truth, told["model"], track)
-            picture = label_picture(
-                cards[0], *(t if t is None else t[:PICTURED_CHIPS] for t in shown)
-            )
+        picture = picture or label_picture(
+            cards[0], chips[:, places[0]], truth, told["model"], track
+        )
     if not sums["model"]["main"].total.any():
         raise UserError(f"No scored chip of the '{split}' split of {store} has a label.")
 
@@ -166,10 +164,10 @@ def _families(labels: Labels, reflective: bool) -> dict[str, tuple[Callable, For
     if len(labels.classes) == 2:
         families["ranks"] = formulas.rank_sums, formulas.rank_scores
     if labels.extent == "curtain":
-        heights = {"heights_km": labels.heights_km}
+        heights = labels.heights_km
         families |= {
-            "kinds": (partial(curtains.kind_sums, **heights), curtains.kind_scores),
-            "heights": (curtains.height_sums, partial(curtains.height_scores, **heights)),
+            "kinds": (partial(curtains.kind_sums, heights_km=heights), curtains.kind_scores),
+            "heights": (curtains.height_sums, partial(curtains.height_scores, heights_km=heights)),
             "extents": (curtains.extent_sums, partial(curtains.extent_scores, bin_km=BIN_KM)),
         }
     return families

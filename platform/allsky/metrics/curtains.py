@@ -56,7 +56,7 @@ def extent_sums(truth: np.ndarray, told: np.ndarray) -> np.ndarray:
         return np.stack([-cloud[..., ::-1].argmax(-1), cloud.argmax(-1), cloud.sum(-1)], axis=-1)
 
     true, found = _clouds(truth, told)
-    both, error = (true.any(-1) & found.any(-1))[..., None], measures(found) - measures(true)
+    both, error = np.expand_dims(true.any(-1) & found.any(-1), -1), measures(found) - measures(true)
     return np.stack([(both * part).sum(1) for part in (np.ones_like(error), error, abs(error))], 1)
 
 

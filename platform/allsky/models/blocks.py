@@ -31,7 +31,8 @@ def repeated_blocks(model: nn.Module) -> list[RepeatedBlock]:
 
 def blocks_after(model: nn.Module) -> dict[str, int]:
     """For each parameter, how many blocks the model declares after it."""
-    left, counts = len(repeated_blocks(model)), {}
+    counts: dict[str, int] = {}
+    left = len(repeated_blocks(model))
     for prefix, module in model.named_modules():
         left -= isinstance(module, RepeatedBlock)
         counts |= {name: left for name, _ in module.named_parameters(prefix, recurse=False)}

@@ -21,11 +21,14 @@ def label_picture(
     """`predicted` is what `LabelModel.predict` gives. A track is drawn as missing pixels."""
     labels = card.labels
     assert labels
+    chips, truth, predicted = (each[:PICTURED_CHIPS] for each in (chips, truth, predicted))
     place = next((at for um in _PICTURED_UM if (at := nearest(card.bands, um)) is not None), 0)
     band, true = chips[:, place].cpu().numpy().copy(), truth.cpu().numpy()
     told = (predicted.argmax(1).float() if labels.classes else predicted[:, 0]).cpu().numpy()
     if track is not None:
-        pixels = track.nan_to_num().round().clamp(0, CHIP_PX - 1).long().cpu().numpy()
+        pixels = (
+            track[:PICTURED_CHIPS].nan_to_num().round().clamp(0, CHIP_PX - 1).long().cpu().numpy()
+        )
         band[np.arange(len(band))[:, None], pixels[..., 0], pixels[..., 1]] = np.nan
 
     def strip(role: str, images: np.ndarray, name: str = labels.name, **scale: Any) -> Strip:

@@ -85,6 +85,6 @@ class Labelled(Objective):
         return (losses * example.weights).sum()
 
     def picture(self, model: LabelModel, example: LabelledChips) -> Picture:
-        chips, labels = example.chips[:PICTURED_CHIPS], example.labels[:PICTURED_CHIPS]
+        chips = example.chips[:PICTURED_CHIPS]
         track = None if example.track is None else example.track[:PICTURED_CHIPS]
-        return label_picture(self.card, chips, labels, model.predict(chips, track), track)
+        return label_picture(self.card, chips, example.labels, model.predict(chips, track), track)
