@@ -81,7 +81,7 @@ def _colours(by_loss: Sequence[League], by_score: Sequence[Contest]) -> dict[Run
 
 def _scores(by_score: Sequence[Contest], colours: dict[Run, str]) -> list[Block]:
     if not by_score:
-        return [Notes(["No run has scores yet. `allsky evaluate models:/NAME STORE` adds them."])]
+        return [Notes(["No run has scores yet. To add them: allsky evaluate models:/NAME STORE"])]
     notes = ["Scores are ranked only beside those of the same samples and protocol."]
     if (more := len(by_score) - _MOST_CONTESTS) > 0:
         notes.append(f"{plural(more, 'more evaluation')} of fewer runs are only in the export.")

@@ -109,7 +109,7 @@ def _margin(first: Score, second: Score) -> str:
     return {
         True: "is outside the 95% intervals",
         False: "is within the 95% intervals, so it may be chance",
-        None: "has no intervals to judge it by",
+        None: "has no interval",
     }[apart(first, second)]
 
 

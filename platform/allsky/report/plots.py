@@ -98,7 +98,7 @@ def colour(number: int) -> str:
 
 def pale(strong: str) -> str:
     """Opaque, since many translucent lines add up to a dark one."""
-    red, green, blue = (0.68 + 0.32 * part for part in to_rgb(strong))
+    red, green, blue = (0.6 + 0.4 * part for part in to_rgb(strong))
     return to_hex((red, green, blue))
 
 
