@@ -1,6 +1,7 @@
 import csv
 import json
 import re
+import shutil
 from itertools import product
 
 import numpy as np
@@ -184,6 +185,24 @@ def test_a_scaling_study_names_the_size_to_train_next(made, tmp_path):
     finding, page = made("made-up-law")
     size = re.search(r"Next, train about ([\d.]+)M parameters", finding)
     assert float(size[1]) == pytest.approx(20, rel=0.03) and "best for the compute" in page.text
+    assert "the law misses their loss by 0.0%. See its cautions" in finding
+
+
+def test_a_search_that_has_begun_again_with_other_options_keeps_its_last_words(made, tmp_path):
+    ledger = Ledger(tmp_path, "widened", flatten(load_study("search")), {})
+    cells = pd.DataFrame({"optimizer.rate": [0.1], "loss": [1.0], "status": ["finished"]})
+    write_csv(cells, tmp_path / "cells.csv")
+    ledger.parent.log_file(tmp_path / "cells.csv")
+    ledger.parent.set_tags({"mlflow.note.content": "The lowest loss is 1."})
+    finding, page = made("widened")
+    assert "The lowest loss is 1." in finding and "is still running" in page.text
+
+
+def test_scores_that_cannot_be_read_are_not_left_out_in_silence(made):
+    tracked("lost-worse", 2.0, scores=[evaluation(2.0)])
+    run = tracked("lost-better", 1.0, scores=[evaluation(1.0)])
+    shutil.rmtree(run.client.get_run(run.id).info.artifact_uri)
+    assert "Scores of lost-better are left out" in made("lost-*")[0]
 
 
 @pytest.mark.processes

@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from allsky.api.train import train
+from allsky.tracking.server import database_uri
 from reports import browser_page, evaluation, tracked
 from servers import mlflow_server
 from support import MICRO, REPOSITORY
@@ -16,6 +17,14 @@ def test_a_port_that_is_taken_is_named(cli):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         status, _, err = cli("ui", "--port", taken.getsockname()[1], "--no-browser")
     assert status == 2 and "--port 0" in err
+
+
+def test_a_database_named_from_the_working_folder_is_the_one_served(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    here, elsewhere = f"sqlite:///{tmp_path.resolve()}/runs.db", "postgresql://db/runs"
+    for given, served in (("sqlite:///runs.db", here), (here, here), (elsewhere, elsewhere)):
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", given)
+        assert database_uri() == served
 
 
 @pytest.mark.slow

@@ -56,6 +56,9 @@ def compose(
         f"{n:,} {state}" for state, n in Counter(r.state for r in runs).most_common()
     )
     finding, others = findings(by_score, by_loss, studies)
+    if unread := [run.name for run in runs if run.lacks_scores]:
+        whose = listing(unread, most=3)
+        finding.append([f"Scores of {whose} are left out: their files in MLflow cannot be read."])
     return Document(
         title=listing(names, most=3) or "All runs",
         summary=f"{plural(len(runs), 'run')}: {states}" if runs else "no runs yet",

@@ -43,6 +43,8 @@ class Contest:
     trial: str
     entries: list[Entry]
     """The best first: by mean rank on each task's headline score."""
+    tied: bool
+    """Whether the second has the same mean rank as the first."""
 
     @property
     def evaluation(self) -> Evaluation:
@@ -94,6 +96,7 @@ def contests(runs: Sequence[Run]) -> list[Contest]:
             {task: merit(score) for task, score in headlines(entry.evaluation).items()}
             for entry in entries
         )
-        order = merits.rank(ascending=False).mean(axis=1).argsort(kind="stable")
-        found.append(Contest(trial, [entries[place] for place in order]))
+        ranks = merits.rank(ascending=False).mean(axis=1).sort_values(kind="stable")
+        tied = bool((ranks == ranks.min()).sum() > 1)
+        found.append(Contest(trial, [entries[place] for place in ranks.index], tied))
     return sorted(found, key=lambda c: (-len(c.entries), c.evaluation.split != "test"))

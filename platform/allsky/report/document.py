@@ -95,7 +95,6 @@ class Snapshot:
 
     title: str
     png: bytes
-    caption: str = ""
 
 
 @dataclass(frozen=True)

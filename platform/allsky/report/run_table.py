@@ -85,7 +85,9 @@ def _typical(run: Run, metric: str) -> float | None:
 
 
 def _note(run: Run) -> str | None:
-    if run.state != "finished" and (reason := run.record.tags.get("reason")):
+    # A run that resumed still has the reason for its last failure.
+    current = run.state in ("failed", run.record.tags.get("status"))
+    if current and (reason := run.record.tags.get("reason")):
         return reason
     return None if run.record.metrics else "Nothing was logged."
 

@@ -14,14 +14,13 @@ from allsky.errors import UserError, listing, unknown
 from allsky.inference.evaluation import Evaluation
 from allsky.tracking.archive import Archive, RunRecord
 from allsky.tracking.curves import Curve, read_curves
-from allsky.tracking.evaluations import read_evaluations
+from allsky.tracking.evaluations import read_evaluations, recorded_trials
 
 MAX_RUNS = 5000
 
 _STATES = {"FINISHED": "finished", "FAILED": "failed", "KILLED": "stopped"}
 _MOST_LEAGUES = 8
 _LOSS_IS_OF = (
-    "data.channels",
     "model.image_px",
     "objective.tasks",
     "objective.resampling",
@@ -60,6 +59,11 @@ class Run:
     @property
     def synthetic(self) -> bool:
         return self.record.tags.get("synthetic") == "true"
+
+    @property
+    def lacks_scores(self) -> bool:
+        """Whether some that it was given could not be read."""
+        return len(self.evaluations) < len(recorded_trials(self.record))
 
     @cached_property
     def settings(self) -> dict[str, str]:
@@ -104,11 +108,16 @@ class Run:
     def loss_terms(self) -> tuple[object, ...]:
         """All that decides what its validation loss is of."""
         terms = [self.settings.get(key, "None") for key in _LOSS_IS_OF]
+        kind, channels, parent = map(
+            self.setting, ("objective.kind", "data.channels", "train.init_from")
+        )
         if self.setting("objective.tasks"):  # frames are scored in z-scores, which may be inherited
-            terms += [self.setting("train.init_from"), self.setting("data.scaling")]
-        else:
+            terms += map(str, (channels, parent, self.setting("data.scaling")))
+        elif kind == "labels":  # values' scale and classes' weights are fitted to the samples
+            terms += [kind, self.setting("data.samples")]
+        else:  # with no bands named, a parent brings its own
             ratio = self.setting("objective.val_mask_ratio") or self.setting("objective.mask_ratio")
-            terms += [self.setting("objective.kind"), ratio]
+            terms += [kind, ratio, str(channels or parent)]
         return (self.record.tags.get("data_fingerprint", self.record.id), *terms)
 
 

@@ -13,14 +13,12 @@ from allsky.report.contests import Contest, Row
 from allsky.report.document import Block, Cell, Column, Notes, Part, Table
 from allsky.report.plots import GREYS, Mark, Panel, Plot, Series, dodged
 from allsky.report.runs import Run
-from allsky.report.words import ScoreName, metric_words, parse_names, sign
+from allsky.report.words import SKILL, ScoreName, metric_words, parse_names, sign
 from allsky.tracking.evaluations import MODEL, describe_trial
 
 _MOST_DETAILED_RUNS = 20
 _MOST_DRAWN_RUNS = 5
 _PARTS_TO_DRAW = 3
-_SKILL = "csi"
-"""Of the scores at each threshold, the one that is tabled and drawn."""
 _SPREAD = "prompt_"
 _IN_THE_UNIT = ("rmse", "mae", "threshold")
 _READING = "In brackets: 95% interval. Bold: the best in its column. Italics: baselines."
@@ -56,19 +54,19 @@ def _notes(contest: Contest) -> list[str]:
 
 def every_score(contests: Sequence[Contest]) -> Table:
     """For export: a row for each, with all that tells whether two of them compare."""
-    titles = ["run", "trial", "data", "split", "samples", "protocol", "task", "method", "metric"]
+    titles = ["run", "trial", "data", "split", "samples", "protocol", "synthetic"]
+    titles += ["task", "method", "metric", "value"]
     rows = []
     for contest in contests:
         for entry in contest.entries:
             how = entry.evaluation
             about = [entry.run.name, contest.trial, how.data_fingerprint, how.split]
-            shared = [*map(Cell, about), Cell(how.samples), Cell(how.protocol)]
+            shared = [*map(Cell, about), Cell(how.samples), Cell(how.protocol), Cell(how.synthetic)]
             rows += [
                 [*shared, Cell(s.task), Cell(s.method), Cell(s.metric), _cell(s)]
                 for s in how.scores
             ]
-    synthetic = any(contest.synthetic for contest in contests)
-    return Table("every score", [*map(Column, titles), Column("value")], rows, "", synthetic)
+    return Table("every score", [*map(Column, titles)], rows)
 
 
 def _label(contest: Contest, task: str, metric: str) -> str:
@@ -160,8 +158,11 @@ class _Task:
         metrics = [
             metric
             for metric, name in self._names.items()
-            if name.lead_minutes is None
-            and (name.family == _SKILL if name.level is not None else not name.part)
+            if metric == self.contest.headlines[self.name]  # a class's name may look like a level
+            or (
+                name.lead_minutes is None
+                and (name.family == SKILL if name.level is not None else not name.part)
+            )
         ]
         rows = [
             (row, [row.scores.get(metric) for metric in metrics])
@@ -196,21 +197,21 @@ class _Task:
     def _by_threshold(self) -> Iterator[Panel]:
         panels: dict[tuple[str, float | None], dict[str, float]] = defaultdict(dict)
         for metric, name in self._names.items():
-            if name.family == _SKILL and name.level is not None:
+            if name.family == SKILL and name.level is not None:
                 panels[name.part, name.lead_minutes][metric] = name.level
         for (part, lead), levels in panels.items():
             if len(levels) > 1:
                 title = [metric_words(part), "" if lead is None else f"{lead:g} minutes ahead"]
                 shown = ", ".join(filter(None, title)) or "overall"
                 series = self._series(levels)
-                labels = self._label("threshold"), self._label(_SKILL)
+                labels = self._label("threshold"), self._label(SKILL)
                 yield Panel(*labels, series, shown, y_range=(-0.02, 1))
 
     def _by_lead(self) -> Iterator[Panel]:
         headline = self._names[self.contest.headlines[self.name]].family
         panels: dict[str, dict[str, float]] = defaultdict(dict)
         for metric, name in self._names.items():
-            if name.lead_minutes is not None and name.family in (headline, _SKILL):
+            if name.lead_minutes is not None and name.family in (headline, SKILL):
                 panels[metric.rpartition("_lead_")[0]][metric] = name.lead_minutes
         for metric, leads in panels.items():
             yield Panel("lead (minutes)", self._label(metric), self._series(leads))

@@ -2,7 +2,7 @@
 
 import io
 from dataclasses import astuple, dataclass
-from functools import reduce
+from functools import cached_property, reduce
 from operator import or_
 
 import pandas as pd
@@ -40,7 +40,7 @@ class StudyResult:
     def synthetic(self) -> bool:
         return self.record.tags.get("synthetic") == "true"
 
-    @property
+    @cached_property
     def optima(self) -> list[Optimum]:
         if not self.law:
             return []
@@ -78,9 +78,10 @@ def _findings(record: RunRecord, finished: pd.DataFrame) -> Findings:
     designs = reduce(or_, {type(preset.design) for preset in STUDIES.values()})
     try:
         design: Design = TypeAdapter(designs).validate_python(options)
-    except ValidationError:  # a user's own, of which MLflow has only the sentences
+        return design.findings(finished)
+    # A user's own design; or a later command has named options that the last table lacks.
+    except (ValidationError, KeyError):
         return Findings(record.tags.get("mlflow.note.content", "").splitlines()[::2], ranked=False)
-    return design.findings(finished)
 
 
 def study_part(study: StudyResult) -> Part:
@@ -95,8 +96,7 @@ def study_part(study: StudyResult) -> Part:
     if law := study.law:
         ours = study.cells[~study.cells["baseline"]]
         blocks.append(law_plot(law, ours, f"{study.name}: scaling law", synthetic=study.synthetic))
-        summary = law.summary([optimum.flops for optimum in study.optima[:1]])
-        blocks += [Notes(summary["notes"], caution=True)] * bool(summary["notes"])
+        blocks.append(Notes(law.summary([study.optima[0].flops])["notes"], caution=True))
         blocks += [_law_table(study, law), _budget_table(study)]
     for chart in study.findings.charts:
         blocks.append(chart_plot(chart, f"{study.name}: {chart.name}", synthetic=study.synthetic))

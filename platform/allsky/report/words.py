@@ -3,6 +3,9 @@
 import re
 from dataclasses import dataclass
 
+SKILL = "csi"
+"""Of the scores at each threshold, the one that is tabled and drawn."""
+
 _LOWER_IS_BETTER = {
     *("rmse", "mse", "mae", "l1", "far", "pofd", "crps"),
     *("loss", "brier", "error", "false"),

@@ -91,10 +91,13 @@ def save_evaluation(client: "MlflowClient", run_id: str, evaluation: Evaluation)
     )
 
 
+def recorded_trials(run: RunRecord) -> list[str]:
+    return sorted(tag.removeprefix(_TAG) for tag in run.tags if tag.startswith(_TAG))
+
+
 def read_evaluations(archive: Archive, run: RunRecord) -> dict[str, Evaluation]:
     """By their trials' names, and without their pictures."""
-    trials = sorted(tag.removeprefix(_TAG) for tag in run.tags if tag.startswith(_TAG))
-    saved = {trial: archive.file(run, _scores_file(trial)) for trial in trials}
+    saved = {trial: archive.file(run, _scores_file(trial)) for trial in recorded_trials(run)}
     found = {trial: json.loads(text) for trial, text in saved.items() if text}
     return dict(zip(found, _EVALUATIONS.validate_python(list(found.values())), strict=True))
 

@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import psutil
 import requests
@@ -17,6 +18,7 @@ from allsky.files import home
 from allsky.tracking.client import connect, tracking_uri
 
 _HOST = "127.0.0.1"
+_SQLITE = "sqlite:///"
 _START_TIMEOUT_S = 120
 _VIEW = "allsky"
 _METRICS = ("val_loss", "loss", "samples", "flops")
@@ -37,6 +39,13 @@ def runs_page(server: str) -> str:
     return f"{server.rstrip('/')}/#/experiments/{experiment_id}/runs?{view}"
 
 
+def database_uri() -> str:
+    """The same from any working folder, since the server has its own."""
+    uri = tracking_uri()
+    file = uri.removeprefix(_SQLITE)
+    return uri if file == uri else f"{_SQLITE}{Path(file).resolve()}"
+
+
 @contextmanager
 def serving(port: int) -> Iterator[tuple[str, psutil.Popen]]:
     """Yields the address of the table of runs once it answers. Port 0 is any that is free."""
@@ -45,7 +54,7 @@ def serving(port: int) -> Iterator[tuple[str, psutil.Popen]]:
     page = runs_page(address)
     command = [sys.executable, "-m", "mlflow", "server", f"--host={_HOST}", f"--port={port}"]
     variables = os.environ | {
-        "MLFLOW_BACKEND_STORE_URI": tracking_uri(),  # it may hold a password, which `ps` would show
+        "MLFLOW_BACKEND_STORE_URI": database_uri(),  # it may hold a password, which `ps` would show
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",  # a dozen processes that nothing here uses
     }
     with log.open("w") as output:
