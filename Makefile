@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Two files at a time, each on one thread.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 INSTALLED := .venv/.installed
 
 .PHONY: demo test test-quick test-slow check format install constraints
@@ -8,12 +10,12 @@ demo: install  ## Train and register a small model on synthetic data
 	$(BIN)/allsky demo
 
 test: install  ## Everything but the long tests
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-quick: install  ## What needs no other process
-	$(BIN)/pytest -m "not slow and not processes"
+	$(PYTEST) -m "not slow and not processes"
 
-test-slow: install  ## Long training runs, compilation and the benchmarks
+test-slow: install  ## Faults, clusters, long training runs, compilation and the benchmarks
 	$(BIN)/pytest -m slow
 
 check: install  ## Style, types and layers

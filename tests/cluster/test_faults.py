@@ -12,7 +12,9 @@ import pytest
 
 from allsky.api.train import train
 from allsky.cluster.board import Sign, who_stalled
+from allsky.models.folder import load_weights
 from allsky.train.journal import read_journal
+from ranks import run_on_ranks
 from servers import free_port, kill_family, mlflow_server, running, until
 from support import (
     MICRO,
@@ -93,7 +95,9 @@ def test_kills_at_random_moments_change_nothing(chip_store, tmp_path, victim, ki
     assert "Traceback" not in log.read_text()
     history, weights = registered(changes["run.name"])
     assert list(history["loss"]) == list(range(1, 31))
-    assert_same_run(run_plain(job_for(chip_store, tmp_path / "plain", changes)), (history, weights))
+    calm = job_for(chip_store, tmp_path / "calm", changes | {"cluster.workers": workers})
+    (expected,) = run_on_ranks([calm], workers, tmp_path / "group")
+    assert_same_run((expected, load_weights(calm.model_folder)), (history, weights))
 
 
 @pytest.mark.slow

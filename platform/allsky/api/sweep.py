@@ -19,6 +19,7 @@ from allsky.models.card import read_card
 from allsky.recipes.assemble import plan_run
 from allsky.recipes.presets import load_recipe
 from allsky.recipes.recipe import DEMO, Recipe
+from allsky.recipes.state import learning_keys
 from allsky.store.record import read_finished_record
 from allsky.studies.catalogue import STUDIES, load_study
 from allsky.studies.cells import CELLS_FILE, Cell, Slot, digest, model_digest
@@ -112,7 +113,7 @@ def _with_model(study: Study, recipe: Recipe, on_demo_data: bool, progress: Prog
     """A study of given models is given their folders."""
 
     def demo_model(of: Recipe) -> str:
-        name = f"demo-{digest(of.model_dump(exclude={'run', 'cluster'}))}"
+        name = f"demo-{digest(learning_keys(of), of.data.store)}"
         here = {"run.name": name, "run.storage": None, "cluster.workers": 0}
         return train(of, here, progress=progress).folder
 
@@ -240,4 +241,5 @@ def _track(
     label = " It trained on SYNTHETIC data." if card.synthetic else ""
     description = f"The cell of {name} with the lowest validation loss: {slot.cell.title}.{label}"
     tags = {"val_loss": str(card.val_loss), "synthetic": str(card.synthetic).lower(), "study": name}
+    tags["data_fingerprint"] = str(card.data_fingerprint)
     return register(ledger.child(slot), name, slot.model, description, tags)

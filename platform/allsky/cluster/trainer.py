@@ -63,7 +63,7 @@ def run_on_ray(
             ),
             run_config=ray.train.RunConfig(
                 storage_path=notes,
-                failure_config=ray.train.FailureConfig(
+                failure_config=ray.train.FailureConfig(  # type: ignore[call-arg]
                     controller_failure_limit=0, max_preemption_failures=0
                 ),
             ),

@@ -5,7 +5,7 @@ import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import psutil
 import ray.train
@@ -72,4 +72,4 @@ def _join_group(rank: int, size: int, timeout: timedelta) -> dist.ProcessGroup:
     )
     backend = dist.get_default_backend_for_device(get_device())
     dist.init_process_group(backend, timeout=timeout, world_size=size, rank=rank, store=store)
-    return dist.new_group(backend="gloo", timeout=timeout)
+    return cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timeout))

@@ -39,6 +39,13 @@ def card_fields(recipe: Recipe, stores: Stores, parent: ModelCard | None) -> dic
     else:
         wanted = record.bands
     bands = [record.bands[place] for place in locate(wanted, record.bands, f"The store {store}")]
+    if parent and getattr(recipe.model, "tune", "full") != "full":
+        places = match(bands, parent.bands)
+        if new := [band.name for band, place in zip(bands, places, strict=True) if place is None]:
+            raise UserError(
+                f"{parent.name} has never seen {listing(new)}, which an encoder that is frozen or "
+                "adapted cannot learn. Set model.tune=full, or leave them out of data.channels."
+            )
     sample = _training_sample(_feed(recipe, bands, stores))
     scaling = Scaling.fit(bands, sample, recipe.data.scaling)
     if (

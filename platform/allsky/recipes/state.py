@@ -32,12 +32,17 @@ _FREE_TO_CHANGE = (
 _FORKABLE = ("optimizer.", "train.steps", "train.epochs", "train.skip_steps")
 
 
+def decides_learning(key: str) -> bool:
+    return not key.startswith(_FREE_TO_CHANGE)
+
+
 def learning_keys(recipe: Recipe) -> dict[str, Any]:
     """The options that decide what a run learns."""
-    keys = {k: value for k, value in flatten(recipe).items() if not k.startswith(_FREE_TO_CHANGE)}
+    keys = {k: value for k, value in flatten(recipe).items() if decides_learning(k)}
     if keys["optimizer.base_width"] == keys.get("model.width") and not recipe.train.init_from:
         keys["optimizer.base_width"] = None  # at its own width, no rate changes
-    return keys
+    # An option that a later release adds is unset, and must not make an old run look different.
+    return {key: value for key, value in keys.items() if value is not None}
 
 
 class RunResult(Settings):

@@ -102,8 +102,6 @@ class Slot:
                 for key, value in keys.items()
                 if key not in ("train.steps", "train.epochs")
             }
-        # An option that a later release adds is unset here, and must not orphan a study's cells.
-        keys = {key: value for key, value in keys.items() if value is not None}
         keys.pop("train.init_from", None)
         origin = model_digest(self.cell.parent) if self.cell.parent else self.model_digest
         identity = [{} if self.cell.model else keys, self.data_fingerprint, origin]

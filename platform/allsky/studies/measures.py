@@ -81,6 +81,9 @@ def scores(cell: Cell, model: Path, feed: Feed | None) -> dict[str, float]:
 def _label_scores(cell: Cell, model: Path) -> dict[str, float]:
     """The first two scores of the model and of each baseline, as `method/metric`."""
     store, scoring = location(cell.recipe.data.stores[0]), cell.scoring
-    rows = evaluate_labels([model], store, scoring.split, scoring.samples).scores
-    first = [row.metric for row in rows[:2]]
-    return {f"{row.method}/{row.metric}": row.value for row in rows if row.metric in first}
+    found = evaluate_labels([model], store, scoring.split, scoring.samples)
+    first = [row.metric for row in found.scores[:2]]
+    values = {
+        f"{row.method}/{row.metric}": row.value for row in found.scores if row.metric in first
+    }
+    return values | {"scored_chips": found.samples}

@@ -96,7 +96,7 @@ class SearchRun:
         self.design, self.recipe, self.slot_of, self.parent = design, recipe, slot_of, parent
         base = slot_of(Cell({}, recipe))
         self.folder = base.study_folder
-        keys = {key: value for key, value in learning_keys(recipe).items() if value is not None}
+        keys = learning_keys(recipe)
         self.file = (
             self.folder
             / f"search-{digest(keys, base.data_fingerprint, base.model_digest, design.space)}.json"

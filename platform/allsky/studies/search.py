@@ -8,7 +8,7 @@ from pydantic import Field
 from allsky.config import Settings, flatten, override
 from allsky.errors import UserError
 from allsky.recipes.recipe import Recipe
-from allsky.recipes.state import learning_keys
+from allsky.recipes.state import decides_learning
 from allsky.studies.cells import Cell
 from allsky.studies.design import MAX_CELLS, Chart, Design, Findings, StudyPreset
 
@@ -60,7 +60,7 @@ class Search(Design):
             if isinstance(getattr(recipe, key, None), Settings):
                 raise UserError(f"study.space takes single options, and '{key}' is a group.")
             values = [flatten(override(recipe, {key: end}))[key] for end in ends]
-            if key in _DEFINE_THE_LOSS or key not in learning_keys(recipe):
+            if key in _DEFINE_THE_LOSS or not decides_learning(key):
                 why = (
                     "decides what the validation loss measures"
                     if key in _DEFINE_THE_LOSS

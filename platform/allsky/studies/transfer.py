@@ -96,6 +96,12 @@ class Transfer(Design):
         scores = [column for column in finished if column.startswith("model/")]
         if not scores:
             return Findings(["No cell could be scored."], ranked=False)
+        if finished["scored_chips"].nunique() > 1:
+            unlike = (
+                "The cells do not compare: a parent trained on some test chips, which its cells' "
+                "scores leave out. Use study.split=val, or a parent that trained on other days."
+            )
+            return Findings([unlike], ranked=False)
         metric, sentences = scores[0].removeprefix("model/"), []
         baselines = [c for c in finished if c.endswith(f"/{metric}") and c not in scores]
         for count, cells in finished.groupby("labelled"):
@@ -113,7 +119,9 @@ class Transfer(Design):
 
 def _from_scratch(recipe: Recipe, tuned: ModelCard) -> Recipe:
     model = tuned.architecture.model_copy(update={"tune": "full"})
-    return override(recipe.model_copy(update={"model": model}), {"data.channels": tuned.channels})
+    # Low rates in the early layers would only hold a random encoder back.
+    changes = {"data.channels": tuned.channels, "optimizer.layer_decay": None}
+    return override(recipe.model_copy(update={"model": model}), changes)
 
 
 PRESETS = (

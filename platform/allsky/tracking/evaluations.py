@@ -4,7 +4,6 @@ import base64
 import hashlib
 import io
 import json
-import re
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +16,7 @@ from allsky.pictures import Picture
 from allsky.tracking.archive import Archive, RunRecord
 from allsky.tracking.client import connect
 from allsky.tracking.registry import find_version
+from allsky.tracking.runs import metric_name
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -117,7 +117,7 @@ def _picture_file(trial: str) -> str:
 
 def _key(trial: str, score: Score) -> str:
     """The trial is in the name, so that MLflow never puts unlike scores in one column."""
-    return re.sub(r"[^\w./ -]", "_", f"{trial}/{score.task}/{score.metric}")
+    return metric_name(f"{trial}/{score.task}/{score.metric}")
 
 
 def _show_on_version(

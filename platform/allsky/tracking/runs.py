@@ -1,5 +1,6 @@
 """One MLflow run, which keeps its id and one point per step across restarts."""
 
+import re
 import subprocess
 import tempfile
 import time
@@ -22,6 +23,11 @@ def code_version() -> str:
     command = ["git", "-C", str(checkout), "describe", "--always", "--dirty", "--abbrev=12"]
     commit = subprocess.run(command, capture_output=True, text=True).stdout.strip()
     return f"{__version__}+{commit}" if commit else __version__
+
+
+def metric_name(text: str) -> str:
+    """MLflow refuses other characters, which a user's classes and tasks may have."""
+    return re.sub(r"[^\w./ -]", "_", text)
 
 
 def create_run(name: str, parameters: Mapping[str, object], tags: Mapping[str, str]) -> str:
@@ -82,6 +88,7 @@ class TrackedRun:
 
     def log_results(self, step: int, metrics: Mapping[str, float]) -> None:
         """Values that replace earlier ones at the same step."""
+        metrics = {metric_name(name): value for name, value in metrics.items()}
         now_ms = int(time.time() * 1000)
         changed = {
             name: value for name, value in metrics.items() if self._latest.get(name) != value

@@ -1,4 +1,4 @@
-"""`version-1.tar.xz` holds synthetic stores, models and a checkpoint as first released."""
+"""Each archive holds synthetic stores, models and a checkpoint, as a release wrote them."""
 
 import shutil
 import tarfile
@@ -17,11 +17,11 @@ from allsky.recipes.state import RunFolder
 from support import run_plain
 
 
-@pytest.fixture
-def frozen(tmp_path):
-    with tarfile.open(Path(__file__).with_name("version-1.tar.xz")) as archive:
+@pytest.fixture(params=["version-1", "version-2"])
+def frozen(request, tmp_path):
+    with tarfile.open(Path(__file__).with_name(f"{request.param}.tar.xz")) as archive:
         archive.extractall(tmp_path, filter="data")
-    return tmp_path / "version-1"
+    return tmp_path / request.param
 
 
 @torch.no_grad()
@@ -45,6 +45,7 @@ def test_a_store_is_extended_and_a_run_resumes_on_it(frozen, abi_files):
     expected = load_weights(shutil.move(folder.model, frozen / "finished"))
     state = folder.read_state()
     recipe = override(state.recipe, {"data.store": str(frozen / "chips.zarr")})
+    state.require_same(recipe)
     require_same_data(state, recipe)
     history, weights = run_plain(make_job(recipe, state, folder))
     assert min(history["loss"]) == 3
