@@ -124,6 +124,7 @@ def test_the_mlflow_server_outlives_its_machine(tmp_path, monkeypatch):
         command = ["bash", DEPLOY / "mlflow_server.sh", "s3://own", port]
         return serving(command, port, tmp_path / f"{name}.log", env=env, cwd=tmp_path)
 
+    monkeypatch.delenv("AWS_CA_BUNDLE", raising=False)  # Litestream refuses one
     with s3_server(tmp_path) as variables:
         for name, value in variables.items():
             monkeypatch.setenv(name, value)

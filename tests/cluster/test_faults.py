@@ -91,7 +91,7 @@ def test_kills_at_random_moments_change_nothing(chip_store, tmp_path, victim, ki
                 file.unlink()
         assert driver.wait() == 0, log.read_text()
 
-    assert cut_writes
+    assert cut_writes or victim == "driver"  # whose workers live just long enough to finish one
     assert "Traceback" not in log.read_text()
     history, weights = registered(changes["run.name"])
     assert list(history["loss"]) == list(range(1, 31))

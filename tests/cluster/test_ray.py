@@ -110,7 +110,8 @@ def test_a_store_five_times_the_object_store_streams_through_it(tmp_path, monkey
     feed = job_for(noise_store(tmp_path, 3700), tmp_path, {"train.batch_size": 16}).feed
     streamed_bytes, held_bytes = 0, []
     with session.ray_session():
-        from ray._private.internal_api import memory_summary
+        from ray._private.internal_api import get_memory_info_reply
+        from ray._private.state import state
 
         from allsky.cluster.data import stream_batches
 
@@ -120,7 +121,7 @@ def test_a_store_five_times_the_object_store_streams_through_it(tmp_path, monkey
             if step % 50 == 49:
                 family = [psutil.Process(), *psutil.Process().children(recursive=True)]
                 held_bytes.append(sum(each.memory_full_info().pss for each in family))
-        assert "Spilled" not in memory_summary(stats_only=True)
+        assert get_memory_info_reply(state).store_stats.spilled_bytes_total == 0
     assert feed.training_samples * batch["chips"][0].nbytes > 5 * object_store_bytes
     assert streamed_bytes > 10 * object_store_bytes
     assert max(held_bytes[4:]) - max(held_bytes[:4]) < object_store_bytes / 2

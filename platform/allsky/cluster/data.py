@@ -16,7 +16,6 @@ from ray.data._internal.stats import get_or_create_stats_actor
 from ray.data.block import BlockMetadata
 
 from allsky.cluster.resources import can_grow
-from allsky.cluster.sharing import on_node
 from allsky.errors import UserError
 from allsky.schedule import Batch
 from allsky.store.feeds import Feed
@@ -79,6 +78,7 @@ def _pipeline(
     context.enable_progress_bars = False
     context.custom_execution_callback_classes = [_RestWhileNoOneWaits]
     logging.getLogger("ray.data").setLevel(logging.ERROR)
+    own_node = ray.get_runtime_context().get_node_id()
     with DataContext.current(context):
         dataset = ray.data.read_datasource(
             _Outputs(function, items),
@@ -87,7 +87,7 @@ def _pipeline(
             # Tasks that reserve CPUs would wait for ever behind workers that hold them all, but
             # only such tasks make an autoscaler add nodes.
             num_cpus=int(can_grow() and not for_a_worker),
-            ray_remote_args={"scheduling_strategy": on_node()} if for_a_worker else None,
+            label_selector={"ray.io/node-id": own_node} if for_a_worker else None,
         )
     _consumer_waits.set()
     for block in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
