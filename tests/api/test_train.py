@@ -112,7 +112,7 @@ def test_a_fork_goes_on_from_a_checkpoint_with_its_optimisers_state(run):
     def fork(name, changes=None):
         return run({"run.name": name, "run.fork_from": "origin@2"} | (changes or {}))
 
-    twin = fork("twin")
+    twin = fork("same-fork")
     assert (twin.resumed_from, twin.val_loss) == (2, origin.val_loss)
     assert tracked_history(twin.run_id)["loss"] == losses
     assert "forked at step 2 from origin" in allsky.load(twin.model).card.origin

@@ -119,6 +119,7 @@ def test_all_eight_weathergfm_tasks_train_alike_at_every_stage(event_store, tmp_
             assert history[name] == pytest.approx(plain[preset][name], abs=1e-5, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_lower_precision_works_under_zero(chip_store, tmp_path):
     gentle = COMMON | {"optimizer.name": "adamw", "optimizer.rate": 1e-3}  # magnifies rounding less
     expected, _ = run_plain(job_for(chip_store, tmp_path / "plain", gentle))

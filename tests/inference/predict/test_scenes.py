@@ -273,6 +273,7 @@ def test_without_workers_no_cluster_library_is_imported(thermal, scan, tmp_path)
 
 
 @pytest.mark.processes
+@pytest.mark.slow
 def test_the_job_on_ray_writes_the_same(thermal, tmp_path):
     write_scan(tmp_path / "scan", DAY, size_px=300)
     arguments = [thermal, tmp_path / "scan", "--task", "reconstruction", "--workers", "2", "--json"]
