@@ -127,6 +127,15 @@ def test_a_store_five_times_the_object_store_streams_through_it(tmp_path, monkey
     assert max(held_bytes[4:]) - max(held_bytes[:4]) < object_store_bytes / 2
 
 
+def test_a_private_ray_trains_without_rays_cleaner_and_a_cluster_with_it(monkeypatch):
+    from allsky.cluster.trainer import _Trainer
+
+    trainer = _Trainer(lambda: None)
+    private = len(trainer._create_default_callbacks())
+    monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1:1")
+    assert len(trainer._create_default_callbacks()) == private + 1
+
+
 def test_a_tracking_server_is_honoured_and_its_models_download(chip_store, tmp_path, monkeypatch):
     with mlflow_server(tmp_path) as address:
         monkeypatch.setenv("MLFLOW_TRACKING_URI", address)

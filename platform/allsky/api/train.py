@@ -1,6 +1,5 @@
 """Training a recipe to a registered model."""
 
-import os
 import secrets
 import shutil
 from collections.abc import Mapping
@@ -16,6 +15,7 @@ from allsky.api.monitor import Monitor
 from allsky.api.progress import Progress, log, silently
 from allsky.buckets import in_bucket
 from allsky.channels import describe_match
+from allsky.cluster.session import is_private
 from allsky.config import flatten, override
 from allsky.errors import UserError, listing
 from allsky.files import home, local_copy, location, remove, require_absent, staged
@@ -153,7 +153,7 @@ def _begin(state: RunState, folder: RunFolder) -> RunState:
 
 def _fetch_origins(state: RunState, folder: RunFolder) -> None:
     """Copy what a run begins from to where every node sees it, before it can be removed."""
-    shared = in_bucket(folder.path) or os.environ.get("RAY_ADDRESS")
+    shared = in_bucket(folder.path) or not is_private()
     if state.parent_folder and shared and not (folder.parent / CARD_FILE).exists():
         folder.write_state(state)
         with staged(folder.parent) as draft:

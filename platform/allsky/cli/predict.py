@@ -90,6 +90,6 @@ def predict(
     for note in result["notes"]:
         log.warning("%s", note)
     if not as_json:
-        shares = {flag: f"{share:.1%}" for flag, share in result["flagged"].items()}
+        shares = {flag: f"{100 * share:.3g}%" for flag, share in result["flagged"].items()}
         result |= {"flagged": shares, "notes": None, "groups": len(result["groups"]) or None}
     print_fields(result, as_json)

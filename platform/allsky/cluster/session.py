@@ -65,11 +65,14 @@ def write_private_home(folder: Path) -> None:
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
 
 
+def is_private() -> bool:
+    return os.environ.get("RAY_ADDRESS", "local") in ("", "local")
+
+
 @contextmanager
 def ray_session() -> Iterator[None]:
     """Be connected to Ray: to `RAY_ADDRESS`, which `ray job submit` sets, or to a private one."""
-    address = os.environ.get("RAY_ADDRESS", "local")
-    private = address in ("", "local")
+    private = is_private()
     # Ray reads some of these when it is first imported.
     with environment(_PRIVATE_RAY if private else {}):
         import ray
@@ -77,7 +80,7 @@ def ray_session() -> Iterator[None]:
         if ray.is_initialized():
             yield
             return
-        with _started_privately() if private else _joined(address):
+        with _started_privately() if private else _joined(os.environ["RAY_ADDRESS"]):
             yield
 
 

@@ -17,6 +17,7 @@ from ray.train.torch import TorchTrainer
 from allsky.cluster.board import Board, who_stalled
 from allsky.cluster.data import keep_statistics_here
 from allsky.cluster.resources import Placement
+from allsky.cluster.session import is_private
 from allsky.cluster.sharing import on_node
 from allsky.cluster.worker import OwnGroup, Work, work_on_ray
 from allsky.errors import UserError, is_full_disk
@@ -30,6 +31,14 @@ _LEAST_START_S = 600
 
 class WorkersFailed(Exception):
     """Something that another attempt may get past: a lost node, a stall or a fault."""
+
+
+class _Trainer(TorchTrainer):
+    def _create_default_callbacks(self) -> list:
+        """Without a dashboard Ray's cleaner cannot work, and holds up every ending for 12 s."""
+        callbacks = super()._create_default_callbacks()  # type: ignore[misc]
+        useless = "PlacementGroupCleanerCallback" if is_private() else None
+        return [callback for callback in callbacks if type(callback).__name__ != useless]
 
 
 def run_on_ray(
@@ -53,7 +62,7 @@ def run_on_ray(
     with tempfile.TemporaryDirectory(prefix="allsky-train-", ignore_cleanup_errors=True) as notes:
         # The ranks' own time-out comes second, since it cannot say who was late.
         timeout_s = settings.stall_timeout_s + _LEAST_START_S
-        trainer = TorchTrainer(
+        trainer = _Trainer(
             partial(work_on_ray, work, board, neighbours, timeout_s),
             torch_config=OwnGroup(),
             scaling_config=ray.train.ScalingConfig(

@@ -68,7 +68,7 @@ class Bench:
     def take_threads(self) -> None:
         take_threads(self.slots)
 
-    def train(self, work: "Work", folder: Path | None = None) -> None:
+    def train(self, work: "Work") -> None:
         from allsky.cluster.trainer import run_on_ray
 
         run_on_ray(work, self.placement, self.settings, lambda event: None, neighbours=self.slots)

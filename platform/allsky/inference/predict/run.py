@@ -123,8 +123,8 @@ def _notes(work: Work, flagged: dict[str, float], gaps: np.ndarray, groups: int)
         assert product.solar_zenith
         low, high = product.solar_zenith
         notes.append(
-            f"In {share:.1%} of the output, the solar zenith is outside the {low:.0f}–{high:.0f}° "
-            "that the model trained on."
+            f"In {100 * share:.3g}% of the output, the solar zenith is outside the "
+            f"{low:.0f}–{high:.0f}° that the model trained on."
         )
     if flagged.get(_word(Quality.LINE_UNLIKE_TRAINING)):
         notes.append(
